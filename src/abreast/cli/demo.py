@@ -1,0 +1,39 @@
+"""Train on scenes that abreast draws itself: no download, about a minute."""
+
+import argparse
+import dataclasses
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from abreast import api
+from abreast.cli.flags import Parser, pins, print_json
+from abreast.data.scenes import SHAPES, scenes_folder
+from abreast.plan import PLAN_SETTINGS
+from abreast.report.display import display
+
+RECIPE = {"model": "smallnet", "batch_size": 128, "epochs": 15, "lr": 0.01}
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--run", type=Path, metavar="DIR", help="where to write the run; else under runs/")
+    parser.add_json()
+    parser.add_settings("plan: where and how", PLAN_SETTINGS)
+
+
+def run(values: argparse.Namespace) -> None:
+    print(f"Learning to tell {len(SHAPES)} shapes apart: {', '.join(SHAPES)}.", file=sys.stderr)
+    scenes = scenes_folder()
+    with display() as tell:
+        finished = api.train(RECIPE | {"data": str(scenes)}, pins(values), values.run, tell)
+    # After `make demo` the command is in a virtual environment that is not on the PATH.
+    command = "abreast" if shutil.which("abreast") else shlex.quote(sys.argv[0])
+    print(
+        "\nNext, use the model, or train one on a folder of your own that has a subfolder for each class:\n"
+        f"  {command} predict {shlex.join([finished.run, str(scenes / 'val/star/0.png')])}\n"
+        f"  {command} train my_photos",
+        file=sys.stderr,
+    )
+    if values.json:
+        print_json(dataclasses.asdict(finished))

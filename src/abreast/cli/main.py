@@ -1,0 +1,49 @@
+"""The `abreast` command: finds the subcommand, and turns each way of failing into an exit status."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from abreast import __version__
+from abreast.cli import demo, evaluate, predict, train
+from abreast.cli.flags import Parser
+from abreast.errors import InputError, RunError, did_you_mean
+from abreast.report.text import printable
+
+COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except (InputError, RunError) as error:
+        print("abreast:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("abreast: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`; Python would try to flush once more on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    parser = Parser(prog="abreast", description="Train image models on every device you have.")
+    parser.add_argument("--version", action="version", version=f"abreast {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    name = arguments[0] if arguments else "--help"
+    if name in COMMANDS:
+        COMMANDS[name].run(subparsers.choices[name].parse_all(arguments[1:]))
+    elif name in ("-h", "--help", "--version"):
+        parser.parse_args([name])
+    else:
+        raise InputError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} See abreast --help.")

@@ -1,0 +1,1 @@
+"""Source -> index -> decode -> cache -> augment -> batch."""

@@ -1,0 +1,92 @@
+"""Geometry on uint8 pixels. Every random choice arrives as an array of draws, one row an image."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from abreast.data.decode import Pixels
+from abreast.data.draws import Floats, Ints
+from abreast.recipe import Recipe, Size
+
+_CROP_TRIES = 10
+_STRETCH = math.log(4 / 3)
+
+DRAWS = {"none": 1, "shift": 3, "crop": 3 + 2 * _CROP_TRIES}  # mirror, down, across, then a crop's shapes
+
+
+def resize(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
+    if pixels.shape[:2] == size:
+        return torch.from_numpy(pixels)
+    # torch's vectorised kernel wants uint8 in exactly this layout.
+    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+    return F.interpolate(image, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+
+
+def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
+    """The unaugmented image: its middle, at the model's size."""
+    height, width = pixels.shape[:2]
+    scales = [side / wanted for side, wanted in zip((height, width), recipe.image_size, strict=True)]
+    if recipe.fit == "crop":
+        scales = [min(scales)] * 2
+    rows, columns = (
+        max(1, round(recipe.centre * x * y)) for x, y in zip(scales, recipe.image_size, strict=True)
+    )
+    top, left = (height - rows) // 2, (width - columns) // 2
+    middle = pixels[top : top + rows, left : left + columns]
+    return np.ascontiguousarray(resize(middle, recipe.image_size, recipe.interpolation).numpy())
+
+
+def crop_boxes(sizes: Ints, draws: Floats, recipe: Recipe) -> Ints:
+    """Top, left, height and width of random crops: the first of ten tries that fits its image."""
+    shares, stretches = np.split(draws[:, 3:], 2, axis=1)
+    areas = sizes.prod(1, keepdims=True) * (recipe.min_crop + (1 - recipe.min_crop) * shares)
+    aspects = np.exp((2 * stretches - 1) * _STRETCH) * recipe.image_size[1] / recipe.image_size[0]
+    tries = np.stack([np.sqrt(areas / aspects), np.sqrt(areas * aspects)], axis=2)
+    first = (tries.round() <= sizes[:, None]).all(2).argmax(1)
+    shapes = tries[np.arange(len(sizes)), first]
+    shapes /= np.maximum(
+        1, (shapes / sizes).max(1, keepdims=True)
+    )  # where none fits, shrink one that does not
+    whole = shapes.round().astype(np.int64).clip(1, sizes)
+    corners = (draws[:, 1:3] * (sizes - whole + 1)).astype(np.int64)
+    return np.concatenate([corners, whole], axis=1)
+
+
+def random_crops(images: Sequence[Pixels], draws: Floats, recipe: Recipe) -> torch.Tensor:
+    boxes = crop_boxes(np.array([image.shape[:2] for image in images]), draws, recipe).tolist()
+    batch = torch.empty((len(images), *recipe.image_size, 3), dtype=torch.uint8)
+    for out, image, (top, left, rows, columns), mirror in zip(
+        batch, images, boxes, mirrored(draws, recipe), strict=True
+    ):
+        crop = resize(image[top : top + rows, left : left + columns], recipe.image_size, recipe.interpolation)
+        out.copy_(_mirror(crop[None])[0] if mirror else crop)
+    return batch
+
+
+def random_shifts(batch: Pixels, draws: Floats, recipe: Recipe) -> torch.Tensor:
+    """Moves each image by up to an eighth of its side, over black."""
+    count, height, width, _ = batch.shape
+    if recipe.augment == "shift":
+        down, across = height // 8, width // 8
+        padded = np.zeros((count, height + 2 * down, (width + 2 * across) * 3), np.uint8)
+        padded[:, down : down + height, 3 * across : 3 * (across + width)] = batch.reshape(count, height, -1)
+        tops, lefts = (draws[:, 1:3] * (2 * down + 1, 2 * across + 1)).astype(np.int64).T
+        windows = sliding_window_view(padded, (height, 3 * width), axis=(1, 2))  # type: ignore[call-overload]
+        batch = windows[np.arange(count), tops, 3 * lefts].reshape(batch.shape)
+    chosen = mirrored(draws, recipe)
+    batch[chosen] = _mirror(torch.from_numpy(batch[chosen])).numpy()
+    return torch.from_numpy(batch)
+
+
+def mirrored(draws: Floats, recipe: Recipe) -> NDArray[np.bool_]:
+    return draws[:, 0] < (0.5 if recipe.flip else 0)
+
+
+def _mirror(batch: torch.Tensor) -> torch.Tensor:
+    # Seen as channels-last, this takes a vectorised kernel.
+    return batch.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)

@@ -1,0 +1,125 @@
+"""Encoded bytes -> upright 8-bit RGB. Training, scoring and prediction all read images this one way."""
+
+import io
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+Pixels = NDArray[np.uint8]  # height x width x 3, or a batch of those
+
+MAX_FILE_BYTES = 256 * 2**20
+MAX_PIXELS = 128_000_000
+
+# Named, because Pillow would also hand PostScript to an interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+
+# EXIF orientation -> transpose, then the directions in which to read rows and columns.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+class UnreadableError(Exception):
+    """One image cannot be used. The message is the reason."""
+
+
+def too_large(size: int) -> UnreadableError:
+    return UnreadableError(
+        f"{size / 2**20:,.0f} MB is over the limit of {MAX_FILE_BYTES // 2**20} MB an image"
+    )
+
+
+def decode(encoded: bytes, least_side: int = MAX_PIXELS) -> Pixels:
+    """The image, halved as often as leaves its short side at least `least_side`."""
+    if not encoded:
+        raise UnreadableError("the file is empty")
+    try:
+        pixels = _decode_plain_jpeg(encoded, least_side)
+        if pixels is None:
+            pixels, orientation = _decode_any(encoded, least_side)
+        else:
+            # Parsing metadata costs more than decoding a small image, so look before asking Pillow.
+            orientation = _orientation(_open(encoded)) if b"Exif\0\0" in encoded[: 2**18] else 1
+    except UnidentifiedImageError:
+        raise UnreadableError("not an image in a format that can be read") from None
+    except UnreadableError:
+        raise
+    except Exception as error:  # Pillow's plug-ins raise almost anything on damaged input
+        raise UnreadableError(f"damaged: {error}") from None
+    if orientation in _TURNS:
+        transpose, rows, columns = _TURNS[orientation]
+        pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::rows, ::columns]
+    return np.ascontiguousarray(pixels)
+
+
+def _decode_plain_jpeg(encoded: bytes, least_side: int) -> Pixels | None:
+    """None for anything unusual. Pillow then tells a harmless quirk from real damage."""
+    if not encoded.startswith(b"\xff\xd8\xff"):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
+        factor = _reduction(height, width, least_side)
+        if colours not in ("YCbCr", "Gray"):
+            return None
+        in_decoder = min(factor, 8)
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            encoded, min_height=-(-height // in_decoder), min_width=-(-width // in_decoder)
+        )
+    except (ValueError, KeyError):
+        return None
+    return pixels if factor == in_decoder else np.array(Image.fromarray(pixels).reduce(factor // in_decoder))
+
+
+def _decode_any(encoded: bytes, least_side: int) -> tuple[Pixels, int]:
+    image = _open(encoded)
+    factor = _reduction(image.height, image.width, least_side)
+    image.load()  # a TIFF is turned upright here, and then has no orientation left to apply
+    return np.array(as_rgb(image).reduce(factor)), _orientation(image)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        # What lies under a transparent pixel is arbitrary, so show it as a page would.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Pillow would clip deep grey to white. Files seldom say how many bits the sensor filled."""
+    scaled = np.nan_to_num(values.astype(np.float32), posinf=0).clip(min=0)
+    depths = (1, 255, 4095, 65535) if values.dtype.kind == "f" else (255, 4095, 65535)
+    brightest = scaled.max()
+    white = next((depth for depth in depths if brightest <= depth), brightest)
+    return np.rint(scaled * (255 / white)).astype(np.uint8)
+
+
+def _open(encoded: bytes) -> Image.Image:
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(encoded), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # broken metadata is no reason to lose a good picture
+        return 1
+
+
+def _reduction(height: int, width: int, least_side: int) -> int:
+    if height * width > MAX_PIXELS:
+        raise UnreadableError(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels")
+    return 1 << max(0, (min(height, width) // least_side).bit_length() - 1)

@@ -1,0 +1,58 @@
+"""Random numbers as pure functions of what they are for, so that no process or thread has state to keep."""
+
+import enum
+import functools
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class Purpose(enum.IntEnum):
+    """Keeps the streams apart. The values are part of what a stored recipe means."""
+
+    ORDER = 1
+    AUGMENT = 2
+    STAND_IN = 3
+    SLICE = 4
+    HOLDOUT = 5
+
+
+def hashes(purpose: Purpose, *keys: ArrayLike) -> NDArray[np.uint64]:
+    """SplitMix64 over the keys, which broadcast against each other."""
+    state = np.zeros(1, np.uint64)
+    for key in (int(purpose), *keys):
+        state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return state
+
+
+def uniforms(purpose: Purpose, *keys: ArrayLike) -> Floats:
+    return (hashes(purpose, *keys) >> np.uint64(11)) * 2.0**-53
+
+
+def slice_seed(seed: int, step: int, slice_number: int) -> int:
+    return int(hashes(Purpose.SLICE, seed, step, slice_number)[0] >> np.uint64(32))
+
+
+def samples_at(seed: int, size: int, start: int, stop: int) -> tuple[Ints, Ints]:
+    """The samples, and their epochs, at some positions of the training stream.
+
+    The stream is one shuffle of the training set after another. A batch runs on over the end of an
+    epoch, so every batch is full and no image is ever dropped.
+    """
+    epochs, places = np.divmod(np.arange(start, stop), size)
+    samples = np.empty_like(places)
+    for epoch in range(epochs[0], epochs[-1] + 1):
+        here = epochs == epoch
+        samples[here] = _shuffle(seed, size, epoch)[places[here]]
+    return samples, epochs
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(seed: int, size: int, epoch: int) -> Ints:
+    return np.argsort(hashes(Purpose.ORDER, seed, epoch, np.arange(size)))

@@ -1,0 +1,1 @@
+"""Replicas, and the one training loop that they run."""

@@ -1,0 +1,57 @@
+"""All that differs from one kind of device to another. This is the CPU; `cuda` overrides some of it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from abreast.ledger import HostMark, Mark
+from abreast.plan import Plan
+from abreast.recipe import Recipe
+
+_LOW_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Backend:
+    def __init__(self, device: torch.device, plan: Plan, recipe: Recipe) -> None:
+        self.device = device
+        self.dtype = torch.float64 if plan.precision == "fp64" else torch.float32  # of weights and scoring
+        self.low_dtype = _LOW_PRECISIONS.get(plan.precision)
+        self._layout = torch.channels_last if plan.layout == "channels-last" else torch.contiguous_format
+        # Repeated along a row of pixels, because an innermost loop over three channels is not vectorised.
+        mean, std = (
+            torch.tensor(values, dtype=self.dtype, device=device).repeat(recipe.image_size[1])
+            for values in (recipe.mean, recipe.std)
+        )
+        self._scale, self._shift = 1 / (255 * std), -mean / std
+
+    def place(self, model: nn.Module) -> None:
+        model.to(self.device, self.dtype)
+        for parameter in model.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.to(memory_format=self._layout)
+
+    def mixed_precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.low_dtype, enabled=self.low_dtype is not None)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 images x height x width x 3 -> what a model takes."""
+        values = pixels.flatten(2).to(self.dtype).mul_(self._scale).add_(self._shift)
+        return values.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def mark(self) -> Mark:
+        return HostMark()
+
+    def stage(self, tensor: Tensor) -> Tensor:
+        """Gets a tensor ready for `upload`. Loader threads call this."""
+        return tensor
+
+    def upload(self, staged: Tensor) -> Tensor:
+        return staged
+
+    def download(self, scalar: Tensor) -> Callable[[], float]:
+        """Starts a copy to the host. The function that is returned waits for it."""
+        return scalar.clone().item

@@ -1,0 +1,70 @@
+"""One GPU. Nothing here makes the host wait for it, except reading a download."""
+
+import os
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from abreast.engine.backend import Backend
+from abreast.ledger import Mark
+from abreast.plan import Plan
+from abreast.recipe import Recipe
+
+
+class CudaMark:
+    def __init__(self) -> None:
+        self._event = torch.cuda.Event(enable_timing=True)
+        self._event.record()
+
+    def reached(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def seconds_until(self, later: Self) -> float:
+        return float(self._event.elapsed_time(later._event)) / 1000
+
+
+class CudaBackend(Backend):
+    def __init__(self, device: torch.device, plan: Plan, recipe: Recipe) -> None:
+        if plan.exact:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = not plan.exact  # slices have at most two shapes
+        # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
+        torch.backends.cudnn.allow_tf32 = False
+        super().__init__(device, plan, recipe)
+        self._uploads = torch.cuda.Stream(device)
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def mark(self) -> Mark:
+        return CudaMark()
+
+    def stage(self, tensor: Tensor) -> Tensor:
+        # The current device belongs to a thread. Pinning without choosing one makes a context on GPU 0.
+        torch.cuda.set_device(self.device)
+        return tensor.pin_memory()
+
+    def upload(self, staged: Tensor) -> Tensor:
+        """On a stream of its own, so that the copy runs while earlier work is still being computed."""
+        main = torch.cuda.current_stream()
+        with torch.cuda.stream(self._uploads):
+            uploaded = staged.to(self.device, non_blocking=True)
+        main.wait_stream(self._uploads)
+        uploaded.record_stream(main)
+        return uploaded
+
+    def download(self, scalar: Tensor) -> Callable[[], float]:
+        copy, copied = scalar.to("cpu", non_blocking=True), CudaMark()
+
+        def read() -> float:
+            copied.wait()
+            return copy.item()
+
+        return read

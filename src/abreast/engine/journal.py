@@ -1,0 +1,72 @@
+"""What a replica reports while it trains, gathered without making the host wait for the device."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from abreast.engine.worker import Worker
+from abreast.errors import RunError
+from abreast.events import Progress, Scored, Stepped
+from abreast.ledger import Mark, Stopwatch
+from abreast.optim.schedule import learning_rate
+from abreast.runs.logs import TensorBoardLog
+
+PROGRESS_SECONDS = 0.25
+MOST_LOSS_POINTS = 1000
+STEPS_AHEAD = 2  # that the host may queue; further would only hold more batches in memory
+
+
+class Journal:
+    def __init__(self, worker: Worker, watch: Stopwatch, run: Path) -> None:
+        self._worker, self._watch = worker, watch
+        self._board = TensorBoardLog(run) if worker.group.leads else None
+        self._period = math.ceil(worker.recipe.steps / MOST_LOSS_POINTS)
+        self._loss_sum = torch.zeros((), dtype=worker.backend.dtype, device=worker.backend.device)
+        self._downloads: deque[tuple[int, Callable[[], float]]] = deque()
+        self._queued: deque[Mark] = deque()
+        self._progress_due = 0.0
+        self.loss = math.nan
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        if time.monotonic() >= self._progress_due or done == total:
+            self._progress_due = time.monotonic() + PROGRESS_SECONDS
+            self._worker.tell(Progress(self._worker.group.rank, stage, done, total, self._watch.read()))
+
+    def stepped(self, done: int, loss: Tensor) -> None:
+        recipe, backend = self._worker.recipe, self._worker.backend
+        self._loss_sum += loss
+        if done % self._period == 0 or done == recipe.steps:
+            self._downloads.append((done, backend.download(self._loss_sum / ((done - 1) % self._period + 1))))
+            self._loss_sum.zero_()
+        self._queued.append(backend.mark())
+        while self._queued and (len(self._queued) > STEPS_AHEAD or self._queued[0].reached()):
+            self._queued.popleft().wait()
+        self.read_losses(up_to=done - len(self._queued))
+        self.progress("training", done * recipe.batch_size, recipe.steps * recipe.batch_size)
+
+    def read_losses(self, up_to: int) -> None:
+        recipe = self._worker.recipe
+        while self._downloads and self._downloads[0][0] <= up_to:
+            step, read = self._downloads.popleft()
+            self.loss = read()
+            if not math.isfinite(self.loss):
+                raise RunError(
+                    f"Training diverged: the loss is {self.loss} at step {step}. "
+                    "Try a lower --lr, or --clip 1."
+                )
+            self.record(Stepped(step, step * recipe.batch_size, self.loss, learning_rate(recipe, step - 1)))
+
+    def record(self, event: Stepped | Scored) -> None:
+        """All replicas know the same losses and scores, and the leader speaks for them."""
+        if self._board:
+            self._board(event)
+            self._worker.tell(event)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()

@@ -1,0 +1,80 @@
+"""What a run tells the world as it goes. The display and the run folder both listen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from abreast.ledger import Ledger
+from abreast.plan import Plan
+from abreast.recipe import Recipe
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should know, in a sentence or two."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An image that is left out."""
+
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Started:
+    run: str
+    recipe: Recipe
+    plan: Plan
+    classes: int
+    train_images: int
+    val_images: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One replica's state, a few times a second."""
+
+    replica: int
+    stage: str  # "features" or "training"
+    done: int  # images, over all replicas
+    total: int
+    ledger: Ledger
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """The mean loss since the last such event. When it comes depends on the recipe, never on time."""
+
+    step: int
+    images: int
+    loss: float
+    lr: float
+
+
+@dataclass(frozen=True)
+class Scored:
+    step: int
+    images: int
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Finished:
+    run: str
+    steps: int
+    images: int
+    seconds: float
+    images_per_second: float
+    replicas: int
+    loss: float
+    metrics: Metrics
+    ledger: Ledger
+
+
+Event = Note | Problem | Started | Progress | Stepped | Scored | Finished
+Listener = Callable[[Event], None]

@@ -1,0 +1,54 @@
+"""Freezing: no gradient, no weight decay, no dropout, and batch-norm statistics that stay as they are."""
+
+import fnmatch
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from abreast.errors import InputError
+
+
+def freeze(model: nn.Module, patterns: str, example: Tensor) -> None:
+    """Puts the model in training mode, except for what `patterns` names or the model itself has frozen."""
+    model.train()
+    if patterns == "backbone":
+        model.requires_grad_(False).eval()
+        for layer in classifier_layers(model, example):
+            layer.requires_grad_(True).train()
+    elif patterns:
+        for pattern in patterns.split(","):
+            _freeze_matching(model, pattern.strip())
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if own and not any(parameter.requires_grad for parameter in own):
+            module.training = False
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("Every parameter of the model is frozen, so there is nothing to train. Freeze less.")
+
+
+def classifier_layers(model: nn.Module, example: Tensor) -> list[nn.Module]:
+    """What timm calls the classifier; in any other model, the last layer with weights to run."""
+    if callable(ask := getattr(model, "get_classifier", None)):
+        layers = ask()
+        return list(layers) if isinstance(layers, tuple) else [layers]
+    ran: list[nn.Module] = []
+    candidates = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    hooks = [module.register_forward_hook(lambda layer, *_: ran.append(layer)) for module in candidates]
+    with torch.no_grad():
+        model(example)
+    for hook in hooks:
+        hook.remove()
+    return ran[-1:]
+
+
+def _freeze_matching(model: nn.Module, pattern: str) -> None:
+    named = itertools.chain(model.named_modules(), model.named_parameters())
+    matches = [part for name, part in named if name and fnmatch.fnmatchcase(name, pattern)]
+    if not matches:
+        parts = ", ".join(name for name, _ in model.named_children())
+        raise InputError(f"--freeze {pattern!r} matches nothing. Give `backbone`, or some of: {parts}.")
+    for part in matches:
+        part.requires_grad_(False)
+        if isinstance(part, nn.Module):
+            part.eval()

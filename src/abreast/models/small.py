@@ -1,0 +1,110 @@
+"""Networks for small images: TF-Slim's CifarNet and LeNet, and a quick one with batch norm."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from abreast.recipe import Size
+
+
+class _Divide(torch.autograd.Function):
+    """x / (1 + x² @ band) ** 0.75 over the last axis. The gradient by hand saves half of the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, band: Tensor) -> Tensor:
+        root = (x.square() @ band).add_(1).rsqrt_()
+        factor = root.sqrt().mul_(root)
+        y = x * factor
+        ctx.save_for_backward(x, y, root, factor, band)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        x, y, root, factor, band = ctx.saved_tensors
+        through_sums = (grad * y).mul_(root).mul_(root) @ band
+        return (grad * factor).addcmul_(x, through_sums, value=-1.5), None
+
+
+class ResponseNorm(nn.Module):
+    """`nn.LocalResponseNorm(9, alpha=0.001)`, with the sum over neighbouring channels as one matmul."""
+
+    band: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        places = torch.arange(channels)
+        self.register_buffer("band", (places[:, None] - places).abs() <= 4, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        band = self.band.to(x.dtype) * (0.001 / 9)
+        y: Tensor = _Divide.apply(x.permute(0, 2, 3, 1), band)
+        return y.permute(0, 3, 1, 2)
+
+
+class CifarNet(nn.Module):
+    def __init__(self, classes: int, size: Size) -> None:
+        super().__init__()
+        self.conv1 = _started(nn.Conv2d(3, 64, 5, padding=2), 0.05)
+        self.conv2 = _started(nn.Conv2d(64, 64, 5, padding=2), 0.05)
+        self.norm = ResponseNorm(64)
+        self.fc3 = _started(nn.Linear(64 * (size[0] // 4) * (size[1] // 4), 384), 0.04, bias=0.1)
+        self.dropout = nn.Dropout(0.5)
+        self.fc4 = _started(nn.Linear(384, 192), 0.04, bias=0.1)
+        self.logits = _started(nn.Linear(192, classes), 1 / 192)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(_pool_and_relu(self.conv1(x)))
+        x = F.max_pool2d(self.norm(self.conv2(x).relu_()), 2)
+        x = self.dropout(self.fc3(_flatten(x)).relu())
+        logits: Tensor = self.logits(self.fc4(x).relu())
+        return logits
+
+
+class LeNet(nn.Module):
+    def __init__(self, classes: int, size: Size) -> None:
+        super().__init__()
+        self.conv1 = _started(nn.Conv2d(3, 32, 5, padding=2), 0.1)
+        self.conv2 = _started(nn.Conv2d(32, 64, 5, padding=2), 0.1)
+        self.fc3 = _started(nn.Linear(64 * (size[0] // 4) * (size[1] // 4), 1024), 0.1)
+        self.dropout = nn.Dropout(0.5)
+        self.fc4 = _started(nn.Linear(1024, classes), 0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = _pool_and_relu(self.conv2(_pool_and_relu(self.conv1(x))))
+        logits: Tensor = self.fc4(self.dropout(self.fc3(_flatten(x)).relu()))
+        return logits
+
+
+class SmallNet(nn.Sequential):
+    """Four convolutions with batch norm: enough for the demo, in seconds."""
+
+    def __init__(self, classes: int, size: Size) -> None:
+        layers: list[nn.Module] = []
+        for inputs, outputs, stride in ((3, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)):
+            layers += [
+                nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(),
+            ]
+        super().__init__(
+            *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(64, classes)
+        )
+
+
+def _pool_and_relu(x: Tensor) -> Tensor:
+    """The same numbers as ReLU and then pooling, from a quarter of the values."""
+    return F.max_pool2d(x, 2).relu()
+
+
+def _flatten(x: Tensor) -> Tensor:
+    """In TensorFlow's order, which costs nothing in channels-last memory."""
+    return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def _started(layer: nn.Conv2d | nn.Linear, deviation: float, bias: float = 0.0) -> nn.Module:
+    nn.init.trunc_normal_(layer.weight, std=deviation, a=-2 * deviation, b=2 * deviation)
+    assert layer.bias is not None
+    nn.init.constant_(layer.bias, bias)
+    return layer

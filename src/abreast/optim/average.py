@@ -1,0 +1,40 @@
+"""An exponential moving average of the weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+
+class WeightAverage:
+    """Follows the tensors that `current` gives. With a decay of 0 it is off, and holds nothing."""
+
+    def __init__(self, current: Callable[[], list[Tensor]], decay: float) -> None:
+        self._current = current
+        self._decay = decay
+        self._averages = [tensor.detach().clone() for tensor in current()] if decay else []
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        if self._averages:
+            # A slow average would still be mostly the random start at the end of a short run.
+            decay = min(self._decay, (1 + step) / (10 + step))
+            torch._foreach_lerp_(self._averages, self._current(), 1 - decay)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """The model holds the averages meanwhile."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        if self._averages:
+            for average, tensor in zip(self._averages, self._current(), strict=True):
+                held = tensor.clone()
+                tensor.copy_(average)
+                average.copy_(held)

@@ -1,0 +1,1 @@
+"""Pure functions from what the machine has to a Plan."""

@@ -1,0 +1,61 @@
+"""How large a slice should be, and what to tell a user whose slices waste the machine."""
+
+from abreast.errors import InputError
+from abreast.models.facts import ModelFacts
+from abreast.planner.devices import Devices
+from abreast.recipe import Recipe
+
+LEAST_FOR_BATCH_NORM = 16
+
+
+def default_slice_size(batch_size: int, model: ModelFacts, devices: Devices) -> int:
+    """One slice a device, unless batch norm wants more images or memory allows fewer."""
+    most_slices = max(1, batch_size // LEAST_FOR_BATCH_NORM) if model.live_norm else batch_size
+    slices = min(devices.count, most_slices)
+    # Whole rounds, so that no device waits while the others compute one more.
+    slices *= -(-batch_size // (slices * _images_that_fit(model, devices)))
+    return -(-batch_size // slices)
+
+
+def check_slices(recipe: Recipe, model: ModelFacts) -> None:
+    if model.needs_pairs and min(part.stop - part.start for part in recipe.slices) < 2:
+        raise InputError(
+            f"At this image size a batch norm in {recipe.model} cannot normalise a slice of one image. "
+            "Choose a --batch-size and --slice-size that leave at least two in each."
+        )
+
+
+def slice_advice(
+    recipe: Recipe, model: ModelFacts, devices: Devices, replicas_asked: int | None
+) -> list[str]:
+    advice = []
+    fit = _images_that_fit(model, devices)
+    if recipe.slice_size > fit:
+        advice.append(
+            f"A slice of {recipe.slice_size} images may not fit in memory; --slice-size {fit} should."
+        )
+    slices, wanted = len(recipe.slices), replicas_asked or devices.count
+    if slices < wanted:
+        noun = "replica" if replicas_asked else devices.noun
+        if devices.gpus or replicas_asked:
+            effect = f"{wanted - slices} of {wanted} {noun}s will be idle"
+        else:
+            effect = f"{wanted} cores work as {_count(slices, 'replica')}, which is slower than one each"
+        remedies = [f"--batch-size {recipe.slice_size * wanted} --slice-size {recipe.slice_size}"]
+        if (smaller := recipe.batch_size // wanted) >= (2 if model.live_norm else 1):
+            remedies.insert(0, f"--slice-size {smaller}")
+        advice.append(
+            f"A batch of {recipe.batch_size} is {_count(len(recipe.slices), 'slice')}, so {effect}. "
+            f"To use them all: {', or '.join(remedies)}."
+        )
+    return advice
+
+
+def _images_that_fit(model: ModelFacts, devices: Devices) -> int:
+    # Weights, gradients, two optimizer moments and an average; then activations and working space.
+    room = 0.8 * devices.memory - 5 * model.parameter_bytes
+    return max(2, int(room / (1.5 * max(1, model.activation_bytes))))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,102 @@
+"""A run in words."""
+
+from abreast.events import Finished, Metrics, Started
+from abreast.ledger import Ledger
+from abreast.plan import Plan
+
+_MEANINGS = {
+    "startup": "imports, listing the data, building the model",
+    "input": "reading, decoding and augmenting images",
+    "copy": "moving images to the device",
+    "compute": "forward, backward and update",
+    "exchange": "summing gradients",
+    "peers": "waiting for a slower replica",
+    "eval": "scoring",
+    "checkpoint": "saving",
+    "other": "",
+}
+_BAR = 20
+
+
+def printable(text: str) -> str:
+    """A file's name may hold a newline, or a terminal's control codes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 99.5:
+        return f"{seconds:.0f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def speed_text(images_per_second: float) -> str:
+    return f"{images_per_second:,.{1 if images_per_second < 100 else 0}f} images/s"
+
+
+def metrics_text(metrics: Metrics) -> str:
+    return ", ".join(f"{name} {value:.1%}" for name, value in metrics.items())
+
+
+def opening_lines(started: Started) -> list[str]:
+    recipe = started.recipe
+    model = [recipe.model, "pretrained" if recipe.pretrained else "", "{}x{}".format(*recipe.image_size)]
+    model += [
+        f"{recipe.freeze} frozen" * bool(recipe.freeze),
+        count(recipe.views, "view") * bool(recipe.views),
+    ]
+    epochs = recipe.steps * recipe.batch_size / started.train_images
+    return [
+        f"data    {started.classes:,} classes, {count(started.train_images, 'image')} to train on, "
+        f"{started.val_images:,} {'held out' if recipe.holdout else 'to validate on'}",
+        f"model   {', '.join(filter(None, model))}",
+        f"recipe  {count(recipe.steps, 'step')} ({round(epochs, 2):g} epochs), batch {recipe.batch_size} as "
+        f"{count(len(recipe.slices), 'slice')} of {recipe.slice_size}, {recipe.optimizer} at {recipe.lr:g}",
+        f"plan    {_plan_text(started.plan)}",
+        f"run     {started.run}",
+    ]
+
+
+def closing_lines(finished: Finished) -> list[str]:
+    scores = f", {metrics_text(finished.metrics)}" if finished.metrics else ""
+    return [
+        "",
+        f"Trained on {finished.images:,} images in {duration(finished.seconds)}, at "
+        f"{speed_text(finished.images_per_second)}: loss {finished.loss:.3f}{scores}",
+        *ledger_lines(finished.ledger),
+        f"The model is in {finished.run}",
+    ]
+
+
+def ledger_lines(ledger: Ledger) -> list[str]:
+    """The largest first. Phases too small to matter share a line."""
+    total = sum(ledger.values())
+    large = {phase: seconds for phase, seconds in ledger.items() if seconds >= total / 100}
+    rows = [(phase, large[phase], _MEANINGS[phase]) for phase in sorted(large, key=lambda p: -large[p])]
+    if small := [phase for phase in ledger if phase not in large]:
+        rows.append(("the rest", total - sum(large.values()), ", ".join(small)))
+    return [
+        f"  {name:<10} {seconds:>8,.1f} s {_share_text(seconds / total)} {meaning}"
+        for name, seconds, meaning in rows
+    ]
+
+
+def _share_text(share: float) -> str:
+    return f"{share:>4.0%} {'#' * round(_BAR * share):<{_BAR}}"
+
+
+def _plan_text(plan: Plan) -> str:
+    devices = list(dict.fromkeys(seat.device for seat in plan.seats))
+    where = (
+        f"of {count(plan.threads, 'thread')} on the CPU" if devices == ["cpu"] else f"on {', '.join(devices)}"
+    )
+    parts = [f"{count(plan.replicas, 'replica')} {where}", plan.precision, plan.layout]
+    if plan.exact:
+        parts.append("exact")
+    elif plan.replicas > 1:
+        parts.append(f"{plan.exchange} exchange")
+    return ", ".join(parts)

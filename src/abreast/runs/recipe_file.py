@@ -1,0 +1,38 @@
+"""A recipe as TOML: whole in a run folder, and whole or in part when a user writes one."""
+
+import codecs
+import dataclasses
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from abreast.errors import InputError
+from abreast.recipe import RECIPE_SETTINGS, Choices, Recipe
+from abreast.settings import read_all
+
+MAX_BYTES = 2**20
+
+
+def recipe_text(recipe: Recipe) -> str:
+    return tomli_w.dumps(dataclasses.asdict(recipe))
+
+
+def read_choices(path: Path) -> Choices:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{path} is larger than 1 MB, so it is no recipe.")
+        # Windows editors add a byte-order mark, and PowerShell's `>` writes UTF-16.
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply: a recipe is a flat list of `key = value`.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return read_all(values, RECIPE_SETTINGS, str(path))
