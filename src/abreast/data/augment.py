@@ -76,7 +76,7 @@ def random_shifts(batch: Pixels, draws: Floats, recipe: Recipe) -> torch.Tensor:
         padded = np.zeros((count, height + 2 * down, (width + 2 * across) * 3), np.uint8)
         padded[:, down : down + height, 3 * across : 3 * (across + width)] = batch.reshape(count, height, -1)
         tops, lefts = (draws[:, 1:3] * (2 * down + 1, 2 * across + 1)).astype(np.int64).T
-        windows = sliding_window_view(padded, (height, 3 * width), axis=(1, 2))  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, (height, 3 * width), axis=(1, 2))
         batch = windows[np.arange(count), tops, 3 * lefts].reshape(batch.shape)
     chosen = mirrored(draws, recipe)
     batch[chosen] = _mirror(torch.from_numpy(batch[chosen])).numpy()

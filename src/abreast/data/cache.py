@@ -107,7 +107,7 @@ class ImageCache:
         if not ends.all():
             return None
         size = height * width * 3
-        images = sliding_window_view(self._map(int(ends.max())), size)[ends - size]
+        images: Pixels = sliding_window_view(self._map(int(ends.max())), size)[ends - size]
         return images.reshape(-1, height, width, 3)
 
     def find_or_add(self, row: int, encoded: bytes, method: bytes, make: Callable[[], Pixels]) -> Pixels:

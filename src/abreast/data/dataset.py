@@ -89,9 +89,8 @@ def for_predicting(paths: Sequence[str], classes: Sequence[str]) -> Dataset:
 
     index = Index(items())
     rows = np.arange(len(index))
-    return Dataset(
-        index, tuple(classes), *(SharedArray.of(x) for x in (np.full_like(rows, -1), rows[:0], rows))
-    )
+    share = SharedArray.of
+    return Dataset(index, tuple(classes), share(np.full_like(rows, -1)), share(rows[:0]), share(rows))
 
 
 def _labelled(data: str, tell: Listener) -> Iterator[Item]:
@@ -155,7 +154,8 @@ def _dataset(
                 f"{_some([repr(name) for name in classes])}. Classes are matched by name."
             )
         tell(Note(f"Not scored, because the model has no such class: {listed}."))
-    return Dataset(index, classes, *(SharedArray.of(x) for x in (targets, train, val[known])), holdout)
+    share = SharedArray.of
+    return Dataset(index, classes, share(targets), share(train), share(val[known]), holdout)
 
 
 def _some(names: Sequence[str], most: int = 8) -> str:

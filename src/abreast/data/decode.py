@@ -101,7 +101,7 @@ def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
     depths = (1, 255, 4095, 65535) if values.dtype.kind == "f" else (255, 4095, 65535)
     brightest = scaled.max()
     white = next((depth for depth in depths if brightest <= depth), brightest)
-    return np.rint(scaled * (255 / white)).astype(np.uint8)
+    return np.asarray(np.rint(scaled * (255 / white)), np.uint8)
 
 
 def _open(encoded: bytes) -> Image.Image:

@@ -74,7 +74,7 @@ class AllReduce(Exchange):
     def __init__(self, worker: Worker, watch: Stopwatch) -> None:
         super().__init__(worker, watch)
         self._buckets: list[tuple[Tensor, set[Tensor]]] = []
-        start, members = 0, set()
+        start, members = 0, set[Tensor]()
         for parameter, end in self.sums.gradient_ends.items():
             members.add(parameter)
             if (end - start) * self.sums.flat.itemsize >= BUCKET_BYTES:

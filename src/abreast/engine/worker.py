@@ -48,7 +48,8 @@ class Worker:
         example = example_images(self.recipe.image_size).to(backend.device, backend.dtype)
         freeze(self.model, self.recipe.freeze, example)
         parts = split_off_backbone(self.model, example) if self.recipe.freeze == "backbone" else None
-        self.backbone, self.head = parts or (None, self.model)
+        self.backbone = parts[0] if parts else None
+        self.head = parts[1] if parts else self.model
         if self.backbone:
             backend.place(self.backbone)
 

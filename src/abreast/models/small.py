@@ -21,7 +21,7 @@ class _Divide(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         x, y, root, factor, band = ctx.saved_tensors
         through_sums = (grad * y).mul_(root).mul_(root) @ band
         return (grad * factor).addcmul_(x, through_sums, value=-1.5), None

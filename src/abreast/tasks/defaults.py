@@ -9,7 +9,7 @@ from abreast.recipe import Choices
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
 
-_IMAGENET_PREPROCESSING = {
+_IMAGENET_PREPROCESSING: Choices = {
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),
     "interpolation": "bilinear",
@@ -35,7 +35,8 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
     """Every setting but the slice size."""
     if choices.get("pretrained") and not model.has_weights:
         raise InputError(f"{choices['model']} has no published weights. Leave out --pretrained.")
-    c = _IMAGENET_PREPROCESSING | {"pretrained": model.has_weights, "flip": True} | model.customs | choices
+    c: Choices = {"pretrained": model.has_weights, "flip": True}
+    c |= _IMAGENET_PREPROCESSING | model.customs | choices
     small = max(c["image_size"]) <= SMALL_SIDE
     head_only = c.get("freeze") == "backbone"
     mixed = c.get("mixup") or c.get("cutmix")
