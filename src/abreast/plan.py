@@ -30,6 +30,7 @@ class Pins:
     layout: str | None = setting(
         s.one_of("channels-last", "contiguous"), "channels-last|contiguous", "memory order", None
     )
+    winograd: bool | None = setting(s.switch, "", "3x3 convolutions in fewer multiplications, on a CPU", None)
     exchange: str | None = setting(
         s.one_of("shared-memory", "all-reduce"), "shared-memory|all-reduce", "how gradients are summed", None
     )
@@ -56,6 +57,7 @@ class Plan:
     loader_threads: int
     precision: str
     layout: str
+    winograd: bool
     exchange: str  # also "in-order", under --exact, and "none" for a replica that is alone
     exact: bool
     spare_bytes: int  # a replica's bound on freed memory that it keeps, and on features that it holds

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from abreast.engine.winograd import use_winograd
 from abreast.ledger import HostMark, Mark
 from abreast.plan import Plan
 from abreast.recipe import Recipe
@@ -18,6 +19,7 @@ class Backend:
         self.dtype = torch.float64 if plan.precision == "fp64" else torch.float32  # of weights and scoring
         self.low_dtype = _LOW_PRECISIONS.get(plan.precision)
         self._layout = torch.channels_last if plan.layout == "channels-last" else torch.contiguous_format
+        self._winograd = plan.winograd
         # Repeated along a row of pixels, because an innermost loop over three channels is not vectorised.
         mean, std = (
             torch.tensor(values, dtype=self.dtype, device=device).repeat(recipe.image_size[1])
@@ -30,6 +32,8 @@ class Backend:
         for parameter in model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=self._layout)
+        if self._winograd:
+            use_winograd(model)
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.low_dtype, enabled=self.low_dtype is not None)

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from abreast.engine.orders import Done, Order
 from abreast.errors import InputError, RunError
+from abreast.hardware.process import keep_freed_memory
 
 
 class Link:
@@ -46,6 +47,7 @@ class Link:
 def main() -> None:
     rank, link = int(sys.argv[1]), Link()
     warnings.filterwarnings("ignore", module="PIL")  # a damaged image is reported by path instead
+    keep_freed_memory(2**28)  # until the plan says how much; trials must run as training will
     from abreast.engine.duties import Duties  # torch takes seconds, and the launcher may die meanwhile
 
     duties = Duties(rank, link.send)

@@ -21,6 +21,9 @@ from abreast.events import Listener
 # Libraries size their pools from the host's cores when they are imported. The plan comes later.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
+# Huge pages for the heap: far fewer faults and TLB misses. glibc reads this only when a process starts.
+_TUNABLES = "glibc.malloc.hugetlb=1"
+
 
 class _Replica:
     def __init__(self, rank: int, inbox: "queue.SimpleQueue[tuple[_Replica, Any]]") -> None:
@@ -29,7 +32,7 @@ class _Replica:
             [sys.executable, "-P", "-m", "abreast.engine.replica", str(rank)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | _ENVIRONMENT,
+            env={"GLIBC_TUNABLES": _TUNABLES} | os.environ | _ENVIRONMENT,
             process_group=0,  # Ctrl-C is for the launcher to answer
         )
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()

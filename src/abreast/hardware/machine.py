@@ -23,7 +23,8 @@ class Machine:
     quota: float | None
     memory: int
     gpus: tuple[Gpu, ...] = ()
-    fast_bf16: bool = False  # the CPU's
+    fast_bf16: bool = False  # on the CPU
+    fast_winograd: bool = False
 
     @property
     def usable_cores(self) -> int:
@@ -32,7 +33,7 @@ class Machine:
 
 
 def this_machine(root: Path = Path("/")) -> Machine:
-    """All but what only torch can tell: a replica adds the GPUs and `fast_bf16`."""
+    """All but what only torch can tell: a replica adds the GPUs and what is fast here."""
     installed = psutil.virtual_memory().total
     memory = min(installed, cgroups.memory_limit(root) or installed)
     return Machine(_physical_cores(root), cgroups.cpu_quota(root), memory)

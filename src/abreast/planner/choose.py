@@ -36,12 +36,19 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
         threads, exchange = 1 if pins.exact else cores_each, "shared-memory"
         # On a single core, a thread could only take turns with the training that it feeds.
         loader_threads = 0 if cores_each == 1 else max(1, cores_each // 4)
+    precision = pins.precision or _precision(pins, machine, devices)
+    layout = pins.layout or ("channels-last" if model.takes_channels_last else "contiguous")
+    can_winograd = not devices.gpus and precision in ("fp32", "fp64") and layout == "channels-last"
+    if pins.winograd and not can_winograd:
+        raise InputError("--winograd needs --devices cpu, --precision fp32 and --layout channels-last.")
+    winograd = can_winograd and machine.fast_winograd and not pins.exact
     return Plan(
         seats=seats,
         threads=pins.threads or threads,
         loader_threads=loader_threads if pins.loader_threads is None else pins.loader_threads,
-        precision=pins.precision or _precision(pins, machine, devices),
-        layout=pins.layout or ("channels-last" if model.takes_channels_last else "contiguous"),
+        precision=precision,
+        layout=layout,
+        winograd=winograd if pins.winograd is None else pins.winograd,
         exchange="in-order" if pins.exact else "none" if replicas == 1 else pins.exchange or exchange,
         exact=pins.exact,
         spare_bytes=min(devices.memory, machine.memory // replicas) // 4,

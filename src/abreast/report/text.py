@@ -95,6 +95,8 @@ def _plan_text(plan: Plan) -> str:
         f"of {count(plan.threads, 'thread')} on the CPU" if devices == ["cpu"] else f"on {', '.join(devices)}"
     )
     parts = [f"{count(plan.replicas, 'replica')} {where}", plan.precision, plan.layout]
+    if plan.winograd:
+        parts.append("Winograd")
     if plan.exact:
         parts.append("exact")
     elif plan.replicas > 1:
