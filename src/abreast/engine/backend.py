@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from abreast.engine.winograd import use_winograd
 from abreast.ledger import HostMark, Mark
+from abreast.models.winograd import use_winograd
 from abreast.plan import Plan
 from abreast.recipe import Recipe
 

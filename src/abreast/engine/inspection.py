@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abreast.engine import winograd
 from abreast.hardware.machine import Gpu, Machine, has_bf16_instructions
+from abreast.models import winograd
 
 LEAST_GAIN = 1.25  # on one convolution; less than this is lost in the rest of a model
 

@@ -9,6 +9,7 @@ from abreast.errors import InputError
 from abreast.models.catalogue import build
 from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.models.freeze import freeze
+from abreast.models.winograd import suits_winograd
 from abreast.recipe import Size
 
 DEFAULT_SIZE = (224, 224)
@@ -61,6 +62,7 @@ def describe(spec: ModelSpec) -> ModelFacts:
         live_norm=bool(values_an_image),
         needs_pairs=1 in values_an_image,
         takes_channels_last=_takes_channels_last(model, example),
+        suits_winograd=any(map(suits_winograd, model.modules())),
     )
 
 

@@ -25,3 +25,4 @@ class ModelFacts:
     live_norm: bool  # some batch norm normalises by the slice's own statistics
     needs_pairs: bool  # and one of those sees a single value of each image
     takes_channels_last: bool  # a model that calls `view` on a feature map does not
+    suits_winograd: bool = False

@@ -41,7 +41,7 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
     can_winograd = not devices.gpus and precision in ("fp32", "fp64") and layout == "channels-last"
     if pins.winograd and not can_winograd:
         raise InputError("--winograd needs --devices cpu, --precision fp32 and --layout channels-last.")
-    winograd = can_winograd and machine.fast_winograd and not pins.exact
+    winograd = can_winograd and model.suits_winograd and machine.fast_winograd and not pins.exact
     return Plan(
         seats=seats,
         threads=pins.threads or threads,

@@ -25,16 +25,20 @@ LEAST_FILL = 0.6  # the share of the tiles' area that the image covers
 TILES_IN_CACHE = 400  # about what a thread can take through all the stages without going to main memory
 
 
+def suits_winograd(module: nn.Module) -> bool:
+    return (
+        isinstance(module, nn.Conv2d)
+        and (module.kernel_size, module.stride, module.padding) == ((3, 3), (1, 1), (1, 1))
+        and (module.dilation, module.groups, module.padding_mode) == ((1, 1), 1, "zeros")
+        and min(module.in_channels, module.out_channels) >= LEAST_CHANNELS
+        and type(module)._conv_forward is nn.Conv2d._conv_forward
+    )
+
+
 def use_winograd(model: nn.Module) -> None:
     """The model keeps its classes, parameters and hooks. Each call decides by its own shape."""
-    for module in model.modules():
-        if (
-            isinstance(module, nn.Conv2d)
-            and (module.kernel_size, module.stride, module.padding) == ((3, 3), (1, 1), (1, 1))
-            and (module.dilation, module.groups, module.padding_mode) == ((1, 1), 1, "zeros")
-            and min(module.in_channels, module.out_channels) >= LEAST_CHANNELS
-        ):
-            module._conv_forward = convolve  # type: ignore[method-assign, assignment]
+    for module in filter(suits_winograd, model.modules()):
+        module._conv_forward = convolve  # type: ignore[assignment]
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,58 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import colour_folder, train
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ABREAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("ABREAST_SHARED"):
+        pytest.skip("needs real sample files: set ABREAST_SHARED to the folder with data/ and formats/")
+    return Path(os.environ["ABREAST_SHARED"])
+
+
+@pytest.fixture(scope="session")
+def flowers(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flowers")
+    with tarfile.open(shared / "data/flower_photos.tar") as tar:
+        tar.extractall(folder, filter="data")
+    return folder / "flower_photos"
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Three classes that any model can learn: 60 images to train on, and 21 to validate on."""
+    folder = tmp_path_factory.mktemp("colours")
+    colour_folder(folder / "train", 20)
+    colour_folder(folder / "val", 7, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished(colours, tmp_path_factory):
+    """The JSON of a run that has learnt the colours. Tests must leave its folder as it is."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    return train(
+        colours, run, "--model smallnet --steps 40 --batch-size 16 --slice-size 8 --lr .01 --replicas 2"
+    )

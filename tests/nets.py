@@ -1,0 +1,108 @@
+"""Models as users write them, for `--model nets.py:NAME`."""
+
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def block(inputs, outputs):
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.SiLU()
+    )
+
+
+class Noisy(nn.Module):
+    """Batch norm and every common kind of random layer. It is smooth, so rounding stays small."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.first = block(3, 48)
+        self.drops = nn.Sequential(nn.Dropout(0.2), nn.Dropout2d(0.1))
+        self.second = block(48, 48)
+        self.unused = nn.Parameter(torch.ones(2, 2))
+        self.head = nn.Linear(48, classes)
+
+    def forward(self, x):
+        x = self.drops(self.first(x))
+        if self.training:
+            x = x + 0.1 * torch.randn_like(x) + 0.1 * random.random() + 0.1 * np.random.rand()
+        keep = x.new_empty(len(x), 1, 1, 1).bernoulli_(0.8) if self.training else 0.8
+        return self.head((x + keep * self.second(x)).mean((2, 3)))
+
+
+def noisy(classes):
+    return Noisy(classes)
+
+
+def plain(classes):
+    """No batch norm and no randomness, so its gradient does not depend on the slices."""
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, classes)
+    )
+
+
+def normed(classes):
+    return nn.Sequential(
+        block(3, 4), block(4, 4), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, classes)
+    )
+
+
+def norm_of_vectors(classes):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(3), nn.Linear(3, classes))
+
+
+def wide(classes):
+    """Large enough for several buckets of gradients."""
+    layers = (nn.Linear(12, 2100), nn.Tanh(), nn.Linear(2100, 2100), nn.Tanh(), nn.Linear(2100, 2100))
+    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), *layers, nn.Linear(2100, classes))
+
+
+class Viewing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
+def viewing(classes):
+    print("a line on stdout")
+    return Viewing(3 * 8 * 8, classes)
+
+
+def wrong_shape(classes):
+    return plain(classes + 1)
+
+
+class Spy(nn.Linear):
+    """Records each call on real images in the folder $SPY. $SPY_DOES is run in every training call."""
+
+    def forward(self, x):
+        if x.min() >= 0 and "SPY" in os.environ:
+            record = {
+                "training": self.training,
+                "images": (x[:, 0, 4, 4] * 255).round().int().tolist(),
+                "draws": [
+                    random.random(),
+                    np.random.rand(),
+                    torch.rand(()).item(),
+                    torch.randperm(999)[0].item(),
+                ],
+                "pid": os.getpid(),
+                "threads": torch.get_num_threads(),
+                "cpus": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
+            }
+            Path(os.environ["SPY"]).mkdir(exist_ok=True)
+            with Path(os.environ["SPY"], str(os.getpid())).open("a") as file:
+                print(json.dumps(record), file=file)
+            if self.training:
+                rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+                exec(os.environ.get("SPY_DOES", ""), {"rank": rank, "time": time, "torch": torch})
+        return super().forward(x.mean((2, 3)))
+
+
+def spy(classes):
+    return Spy(3, classes)

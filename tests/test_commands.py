@@ -1,0 +1,190 @@
+"""The commands, as a user meets them."""
+
+import json
+import os
+import pty
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import timm
+from helpers import (
+    COLOURS,
+    COMMAND,
+    abreast,
+    answer,
+    colour_folder,
+    refusal,
+    train,
+    train_arguments,
+    weights,
+)
+
+from abreast.ledger import PHASES
+from abreast.models.small import SmallNet
+
+
+def test_train_reports_and_leaves_a_whole_run(finished):
+    assert (finished["steps"], finished["images"], finished["replicas"]) == (40, 640, 2)
+    assert finished["metrics"] == {"top1": 1.0, "top5": 1.0}
+    assert list(finished["ledger"]) == list(PHASES)
+    run = Path(finished["run"])
+    names = {re.sub(r"tfevents.*", "tfevents", file.name) for file in run.iterdir()}
+    assert names == {
+        "run.json",
+        "recipe.toml",
+        "plan.json",
+        "events.jsonl",
+        "events.out.tfevents",
+        "model.safetensors",
+    }
+    assert b"val/top1" in next(run.glob("*tfevents*")).read_bytes()
+    SmallNet(3, (32, 32)).load_state_dict(weights(run), strict=True)
+
+
+def test_predict_takes_files_and_folders_and_skips_what_is_damaged(finished, colours):
+    Path("broken.jpg").write_text("no image")
+    result = abreast(
+        "predict", finished["run"], colours / "val/red/0.png", "broken.jpg", colours / "val/blue", "--json"
+    )
+    answers = json.loads(result.stdout)
+    assert [a["label"] for a in answers] == ["red"] + ["blue"] * 7
+    assert answers[0]["path"] == str(colours / "val/red/0.png")
+    assert all(0.5 < a["score"] <= 1 for a in answers)
+    assert "skipped broken.jpg: not an image" in result.stderr
+
+
+def test_a_name_cannot_break_a_line_or_steer_the_terminal(finished, colours):
+    shutil.copy(colours / "val/red/0.png", "a\n\x1b[2J[bold].png")
+    path, label, _ = abreast("predict", finished["run"], ".").stdout.split("\t")
+    assert (path, label) == (r"a\n\x1b[2J[bold].png", "red")
+
+
+def test_eval_matches_classes_by_name(finished):
+    colour_folder(
+        "other", 2, colours={"red": COLOURS["red"], "green": COLOURS["green"], "amber": (200, 150, 40)}
+    )
+    result = abreast("eval", finished["run"], "other")
+    assert result.stdout == "top1 100.0%, top5 100.0% on 4 images\n"
+    assert "no such class: 'amber' (2)" in result.stderr
+
+
+def test_the_demo_learns_and_its_advice_works():
+    result = abreast("demo", "--json")
+    assert json.loads(result.stdout)["metrics"]["top1"] > 0.95
+    advice = next(line for line in result.stderr.splitlines() if " predict " in line)
+    assert answer(*shlex.split(advice[advice.index("predict") :]))[0]["label"] == "star"
+
+
+def test_a_terminal_gets_a_bar_for_each_replica(colours):
+    ours, theirs = pty.openpty()
+    arguments = train_arguments(
+        colours, "run", "--model smallnet --batch-size 32 --replicas 2 --slice-size 16 --steps 200"
+    )
+    with subprocess.Popen(
+        [*COMMAND, *arguments], stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    ):
+        os.close(theirs)
+        screen = b""
+        try:
+            while chunk := os.read(ours, 65536):
+                screen += chunk
+        except OSError:  # Linux's way to say that the other end has closed
+            pass
+    os.close(ours)
+    assert re.search(r"training.*loss [\d.]+, [\d,.]+ images/s, \d+ s left", screen.decode())
+    assert re.search(r"replica 1.*━.*compute \d+%", screen.decode())
+
+
+def test_a_timm_model_keeps_its_own_preprocessing_and_names(colours):
+    train(colours, "run", "--model test_vit --no-pretrained --image-size 32 --steps 2 --optimizer rmsprop")
+    model = timm.create_model("test_vit", num_classes=3, img_size=32)
+    model.load_state_dict(weights("run"), strict=True)
+    recipe = tomllib.loads(Path("run/recipe.toml").read_text())
+    assert (tuple(recipe["mean"]), recipe["interpolation"]) == (model.pretrained_cfg["mean"], "bicubic")
+
+
+def test_a_model_that_prints_and_cannot_take_channels_last_just_works(colours):
+    assert train(colours, "run", "--model nets:viewing --image-size 8 --lr .01")["metrics"]["top1"] == 1
+    assert json.loads(Path("run/plan.json").read_text())["layout"] == "contiguous"
+
+
+def test_pretrained_features_tell_real_flowers_apart(flowers):
+    try:
+        timm.create_model("resnet18", pretrained=True)
+    except OSError:
+        pytest.skip("needs the weights of resnet18 from the Hugging Face hub")
+    result = train(flowers, "run", "--freeze backbone --image-size 112 --views 1")
+    assert result["metrics"]["top1"] > 0.7
+
+
+def test_help_does_not_import_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "train", "--help"], capture_output=True, text=True
+    )
+    assert "--slice-size" in result.stdout
+    assert "abreast.api" in result.stderr
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--bach-size 4", "There is no flag --bach-size. Did you mean --batch-size"),
+        ("--batch-size four", "--batch-size must be a whole number"),
+        ("--lr nan", "--lr must be a number above 0"),
+        ("--steps 1 --epochs 1", "not both"),
+        ("--recipe absent.toml", "Cannot read the recipe absent.toml"),
+        ("--model resnet5", "There is no model named 'resnet5'. Did you mean resnet50"),
+        ("--model absent.py:net", "absent.py does not exist"),
+        ("--model nets:wrong_shape", "must return scores of shape (2, 3), but it returns (2, 4)"),
+        ("--model nets:viewing", "fails on RGB images of 224x224; --image-size"),
+        ("--model nets:norm_of_vectors --batch-size 3 --slice-size 2", "a slice of one image"),
+        ("--model lenet --pretrained", "lenet has no published weights"),
+    ],
+)
+def test_a_wrong_call_is_refused_and_writes_nothing(colours, flags, message):
+    assert message in refusal(*train_arguments(colours, "run", flags))
+    assert not Path("run").exists()
+
+
+def test_weights_that_cannot_be_fetched(colours, tmp_path):
+    offline = {"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "hub", "HF_HUB_CACHE": tmp_path / "hub"}
+    assert "--no-pretrained" in refusal(*train_arguments(colours, "run", "--model resnet18"), env=offline)
+    assert not Path("run").exists()
+
+
+def test_folders_that_cannot_be_trained_on(colours):
+    Path("empty").mkdir()
+    assert "absent does not exist" in refusal("train", "absent")
+    assert "empty holds no images" in refusal("train", "empty")
+    assert "none has a class" in refusal("train", colours / "train/red")
+    assert "only one class" in refusal("train", colour_folder("one", 3, colours={"red": COLOURS["red"]}))
+    assert not Path("runs").exists()
+
+
+def test_nothing_is_overwritten(finished, colours):
+    before = {file: file.read_bytes() for file in Path(finished["run"]).iterdir()}
+    assert "already holds a run" in refusal("train", colours, "--run", finished["run"])
+    assert "not an empty folder" in refusal("train", colours, "--run", colours)
+    assert {file: file.read_bytes() for file in Path(finished["run"]).iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("run.json", '{"format": 999}', "Upgrade abreast"),
+        ("run.json", "{", "run.json is damaged"),
+        ("recipe.toml", "seed = 1", "recipe.toml is not whole"),
+        ("model.safetensors", "cut short", "model.safetensors cannot be read"),
+    ],
+)
+def test_a_run_that_cannot_be_opened(finished, file, content, message):
+    shutil.copytree(finished["run"], "run")
+    Path("run", file).write_text(content)
+    assert message in refusal("eval", "run")

@@ -1,0 +1,46 @@
+"""The CUDA path, against the CPU's. One card is enough: replicas can share it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SPY, answer, numbered_folder, train, weights
+from test_one_result import EVERYTHING, assert_close
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(colours, tmp_path_factory):
+    return train(colours, tmp_path_factory.mktemp("cpu") / "run", f"{EVERYTHING} --precision fp32")
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), ("fp16", 2e-2)])
+def test_a_gpu_agrees_with_the_cpu(colours, on_the_cpu, replicas, precision, tolerance):
+    train(colours, "run", f"{EVERYTHING} --devices cuda --replicas {replicas} --precision {precision}")
+    assert_close("run", on_the_cpu["run"], tolerance)
+
+
+def test_exact_gives_the_same_bytes(colours):
+    for count in (1, 2):
+        train(colours, count, f"{EVERYTHING} --devices cuda --exact --replicas {count}")
+    assert Path("1/model.safetensors").read_bytes() == Path("2/model.safetensors").read_bytes()
+
+
+def test_a_frozen_backbone_trains_on_a_gpu_and_scores_on_the_cpu(colours):
+    flags = "--model nets:normed --image-size 16 --freeze backbone --lr 0.05 --precision fp32 --slice-size 16"
+    result = train(colours, "gpu", f"{flags} --devices cuda")
+    train(colours, "cpu", flags)
+    torch.testing.assert_close(weights("gpu"), weights("cpu"), atol=1e-3, rtol=1e-3)
+    assert answer("eval", "gpu", "--devices", "cpu")["metrics"] == result["metrics"]
+
+
+def test_the_ledger_follows_the_device_and_not_the_host():
+    """The host queues this wait at once, and only the card spends time on it."""
+    numbered_folder("data", range(8))
+    spin = {"SPY": "spy", "SPY_DOES": "torch.cuda._sleep(300_000_000)"}  # cycles: at least 0.1 s
+    ledger = train(
+        "data", "run", f"{SPY} --devices cuda --replicas 1 --slice-size 4 --batch-size 4 --steps 10", env=spin
+    )["ledger"]
+    assert ledger["compute"] >= 1

@@ -1,0 +1,68 @@
+"""What is frozen stays as it was, and the quick ways to run it give the slow way's result."""
+
+import copy
+
+import nets
+import pytest
+import timm
+import torch
+from helpers import train, weights
+from torch import nn
+
+from abreast.errors import InputError
+from abreast.models.backbone import split_off_backbone
+from abreast.models.freeze import freeze
+
+FLAGS = "--model nets:normed --image-size 16 --augment crop "
+FLAGS += "--batch-size 10 --slice-size 5 --precision fp64 --epochs 6"
+
+
+def changed(run):
+    torch.manual_seed(0)
+    start = nets.normed(3).double().state_dict()
+    return {name.rpartition(".")[0] for name, tensor in weights(run).items() if not tensor.equal(start[name])}
+
+
+def test_features_computed_once_give_the_same_head(colours):
+    """Naming the same layers by pattern takes the ordinary path, through the whole model."""
+    train(colours, "tabled", f"{FLAGS} --freeze backbone --replicas 2")
+    train(colours, "ordinary", f"{FLAGS} --freeze 0,1 --views 2 --lr 0.0017 --replicas 1")
+    train(colours, "fresh", f"{FLAGS} --freeze backbone --views 0 --replicas 2")
+    assert changed("tabled") == changed("ordinary") == changed("fresh") == {"4"}
+    torch.testing.assert_close(weights("tabled"), weights("ordinary"), atol=1e-10, rtol=1e-10)
+    assert not weights("fresh")["4.weight"].allclose(weights("tabled")["4.weight"], atol=1e-6)
+
+
+def test_a_pattern_freezes_weights_and_statistics_through_scoring(colours):
+    train(colours, "run", f"{FLAGS} --freeze 0 --ema 0.9 --replicas 2")
+    assert changed("run") == {"1.0", "1.1", "4"}
+
+
+@pytest.mark.parametrize("name", ["resnet18", "tf_efficientnet_b0", "mobilenetv3_small_050", "test_vit"])
+def test_a_split_backbone_is_folded_and_leaves_the_model_alone(name):
+    model = timm.create_model(name, num_classes=4)
+    images = torch.randn(4, 3, 160, 160)
+    for _ in range(3):
+        model(images)  # so that the running statistics are not the identity
+    before = copy.deepcopy(model.state_dict())
+    freeze(model, "backbone", images[:2])
+    backbone, head = split_off_backbone(model, images[:2])
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
+    assert not backbone(images).requires_grad
+    torch.testing.assert_close(head(backbone(images)), model(images), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_model_that_goes_on_after_its_classifier_is_not_split():
+    model = nn.Sequential(nets.normed(3), nn.Tanh())
+    images = 9 * torch.randn(2, 3, 8, 8)
+    freeze(model, "backbone", images)
+    assert split_off_backbone(model, images) is None
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("frist", "matches nothing.*first, drops"), ("*", "nothing to train")]
+)
+def test_useless_patterns_are_refused(pattern, message):
+    with pytest.raises(InputError, match=message):
+        freeze(nets.noisy(3), pattern, torch.randn(2, 3, 8, 8))

@@ -1,0 +1,93 @@
+"""Each quick way to compute something, against torch's plain one."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from recipes import recipe
+from stock import cifarnet
+
+from abreast.engine.backend import Backend
+from abreast.engine.randomness import PortableDraws
+from abreast.models import winograd
+from abreast.models.small import CifarNet, ResponseNorm
+
+CPU = torch.device("cpu")
+
+
+def with_gradients(function, *inputs):
+    output = function(*inputs)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.dtype)
+    return output, *torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream)
+
+
+def direct(x, weight, bias=None):
+    return F.conv2d(x, weight, bias, padding=1)
+
+
+@pytest.mark.parametrize("shape", [(50, 4, 4), (13, 7, 7), (5, 14, 23), (9, 56, 56), (1, 100, 101)])
+@pytest.mark.parametrize("learning", [(True, True), (True, False), (False, True)])
+def test_winograd_is_a_convolution(shape, learning):
+    x = torch.randn(shape[0], 5, *shape[1:], dtype=torch.float64).requires_grad_(learning[0])
+    weight = torch.randn(6, 5, 3, 3, dtype=torch.float64).requires_grad_(learning[1])
+    bias = torch.randn(6, dtype=torch.float64, requires_grad=True)
+    assert "Winograd" in type(winograd.convolve(x, weight).grad_fn).__name__
+    torch.testing.assert_close(*(with_gradients(f, x, weight, bias) for f in (winograd.convolve, direct)))
+
+
+def test_winograd_rounds_little_more_than_the_direct_kernel():
+    torch.manual_seed(0)
+    inputs = torch.randn(4, 128, 28, 28).relu().requires_grad_(), torch.randn(128, 128, 3, 3).requires_grad_()
+    truths = with_gradients(direct, *(x.double() for x in inputs))
+    for ours, plain, truth in zip(
+        with_gradients(winograd.convolve, *inputs), with_gradients(direct, *inputs), truths, strict=True
+    ):
+        assert (ours - truth).norm() < 10 * (plain - truth).norm()
+
+
+def test_response_norm():
+    x = (30 * torch.randn(2, 64, 3, 3, dtype=torch.float64)).requires_grad_()
+    plain = torch.nn.LocalResponseNorm(9, alpha=0.001)
+    torch.testing.assert_close(with_gradients(ResponseNorm(64), x), with_gradients(plain, x))
+
+
+def test_the_benchmarks_cifarnet_is_ours():
+    ours, theirs = CifarNet(10, (32, 32)).double().eval(), cifarnet(10).double().eval()
+    state = dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True))
+    state["9.weight"] = (
+        state["9.weight"].view(384, 8, 8, 64).permute(0, 3, 1, 2).flatten(1)
+    )  # we flatten as TF does
+    theirs.load_state_dict(state)
+    images = 5 * torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    torch.testing.assert_close(ours(images), theirs(images))
+
+
+@pytest.fixture
+def draws():
+    torch.manual_seed(0)
+    plan = SimpleNamespace(precision="fp32", layout="contiguous", winograd=False)
+    return PortableDraws(Backend(CPU, plan, recipe()))
+
+
+def test_portable_draws_are_uniform_and_uncorrelated(draws):
+    square = draws.uniform((999, 1000), CPU)
+    assert 0 < square.min() < square.max() < 1
+    assert square.histc(10, 0, 1).sub(99_900).abs().max() < 1500  # five standard deviations
+    for lines in (square, square.T):
+        assert (lines.corrcoef() - torch.eye(len(lines))).abs().max() < 0.2  # six
+
+
+def test_portable_random_layers_keep_their_meaning(draws):
+    with draws:
+        dropped, channels = F.dropout(torch.ones(300, 300), 0.2), F.dropout2d(torch.ones(90, 90, 2, 2), 0.5)
+        noise, untouched = (
+            torch.randn(300, 300, dtype=torch.float64),
+            F.dropout(torch.ones(9), training=False),
+        )
+    assert (dropped.unique().tolist(), channels.unique().tolist()) == ([0, 1.25], [0, 2])
+    assert channels.std((2, 3)).max() == 0
+    assert untouched.min() == 1
+    assert noise.dtype == torch.float64
+    found = [x.item() for x in (dropped.mean(), channels.mean(), noise.mean(), noise.std())]
+    assert found == pytest.approx([1, 1, 0, 1], abs=0.04)

@@ -1,0 +1,120 @@
+"""Plans for machines that we do not have."""
+
+import dataclasses
+import os
+import sys
+
+import pytest
+from recipes import recipe
+
+from abreast.errors import InputError
+from abreast.hardware import cgroups
+from abreast.hardware.machine import Gpu, Machine, this_machine
+from abreast.models.facts import ModelFacts
+from abreast.plan import Pins
+from abreast.planner.choose import choose_plan
+from abreast.planner.devices import select_devices
+from abreast.planner.slicing import default_slice_size, slice_advice
+
+GB = 2**30
+RESNET = ModelFacts(
+    {}, True, 100 * 2**20, 85 * 2**20, live_norm=True, needs_pairs=False, takes_channels_last=True
+)
+
+
+def machine(cores=8, gpus=0, quota=None, capability=(8, 0), name="A100", **more):
+    cards = tuple(Gpu(n, name, 40 * GB, capability) for n in range(gpus))
+    return Machine(tuple((n, n + cores) for n in range(cores)), quota, 256 * GB, cards, **more)
+
+
+def plan(where, pieces, **pins):
+    pins = Pins(**pins)
+    return choose_plan(pins, where, select_devices(pins.devices, where), RESNET, pieces)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/job\n",
+            "sys/fs/cgroup/pod/job/cpu.max": "max 100000\n",
+            "sys/fs/cgroup/pod/cpu.max": "150000 100000\n",
+            "sys/fs/cgroup/pod/job/memory.max": f"{GB}\n",
+        },
+        {
+            "proc/self/cgroup": "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "150000\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{GB}\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_quota_binds_however_many_cores_are_visible(tmp_path, files):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    limited = dataclasses.replace(this_machine(tmp_path), cores=machine(96).cores)
+    assert (limited.quota, limited.memory) == (1.5, GB)
+    chosen = plan(limited, 8)
+    assert (chosen.replicas, chosen.threads, chosen.loader_threads, chosen.seats[0].cpus) == (1, 1, 0, ())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_without_cgroups_the_affinity_is_the_limit(tmp_path):
+    assert cgroups.cpu_quota(tmp_path) is None
+    assert {cpu for core in this_machine(tmp_path).cores for cpu in core} == os.sched_getaffinity(0)
+
+
+def test_replicas_get_whole_cores_of_their_own():
+    chosen = plan(machine(4), 2)
+    assert [seat.cpus for seat in chosen.seats] == [(0, 4, 1, 5), (2, 6, 3, 7)]
+    assert chosen.threads == 2
+
+
+def test_gpus_without_a_slice_are_left_alone_and_the_remedy_is_named():
+    four = machine(gpus=4)
+    assert [seat.device for seat in plan(four, 2).seats] == ["cuda:0", "cuda:1"]
+    assert [seat.device for seat in plan(four, 4, devices="cuda:3,1").seats] == ["cuda:3", "cuda:1"]
+    (advice,) = slice_advice(recipe(batch_size=32, slice_size=16), RESNET, select_devices("auto", four), None)
+    assert "2 of 4 GPUs will be idle. To use them all: --slice-size 8, or --batch-size 64" in advice
+
+
+@pytest.mark.parametrize(
+    ("where", "precision"),
+    [
+        (machine(), "fp32"),
+        (machine(fast_bf16=True), "bf16"),
+        (machine(gpus=1), "bf16"),
+        (machine(gpus=1, capability=(7, 0)), "fp16"),
+        (machine(gpus=1, capability=(7, 5), name="GeForce GTX 1650"), "fp32"),
+        (machine(gpus=1, capability=(6, 1)), "fp32"),
+    ],
+)
+def test_precision_is_lowered_only_where_that_is_faster(where, precision):
+    assert plan(where, 1).precision == precision
+    assert plan(where, 1, exact=True).precision == "fp32"
+
+
+@pytest.mark.parametrize(
+    ("batch", "live_norm", "size"),
+    [(256, True, 64), (32, True, 16), (8, True, 8), (8, False, 2), (4096, True, 205)],
+)
+def test_the_default_slice(batch, live_norm, size):
+    model = dataclasses.replace(RESNET, live_norm=live_norm)
+    assert default_slice_size(batch, model, select_devices("auto", machine(gpus=4))) == size
+
+
+@pytest.mark.parametrize(
+    ("gpus", "pins", "message"),
+    [
+        (0, {"devices": "cuda"}, "sees no CUDA device"),
+        (2, {"devices": "cuda:0,2"}, "from cuda:0 to cuda:1"),
+        (2, {"exchange": "shared-memory"}, "for replicas on the CPU"),
+        (0, {"exact": True, "threads": 2}, "one thread"),
+        (0, {"winograd": True, "precision": "bf16"}, "--winograd needs"),
+    ],
+)
+def test_impossible_pins(gpus, pins, message):
+    with pytest.raises(InputError, match=message):
+        plan(machine(gpus=gpus), 2, **pins)

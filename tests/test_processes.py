@@ -1,0 +1,147 @@
+"""Replicas stay within their limits, keep to loopback, and never outlive the command."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import COMMAND, SPY, numbered_folder, refusal, spied, train, train_arguments, wait_until
+
+FLAGS = f"{SPY} --holdout 0 --batch-size 4 --slice-size 2"
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture(autouse=True)
+def data():
+    numbered_folder("data", range(8))
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def launch(run, flags):
+        command = [*COMMAND, *train_arguments("data", run, f"{FLAGS} --replicas 2 {flags}")]
+        started.append(
+            subprocess.Popen(command, env=os.environ | {"SPY": "spy"}, stderr=subprocess.PIPE, text=True)
+        )
+        return started[-1]
+
+    yield launch
+    for launcher in started:
+        launcher.kill()
+        launcher.wait()
+
+
+@pytest.fixture
+def running(start):
+    launcher = start("run", "--steps 10000000")
+    wait_until(lambda: len(list(Path().glob("spy/*"))) == 2)
+    return launcher, psutil.Process(launcher.pid).children(recursive=True)
+
+
+def gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return lambda: not any(map(alive, processes))
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_nothing_outlives_the_launcher(running, number, status):
+    launcher, replicas = running
+    assert len(replicas) == 2
+    if sys.platform == "linux":
+        assert not [m.path for p in replicas for m in p.memory_maps() if m.path.startswith("/dev/shm")]
+    launcher.send_signal(number)
+    wait_until(gone(replicas), 10)
+    assert "Traceback" not in launcher.communicate()[1]
+    assert launcher.returncode == status
+
+
+def test_a_dead_replica_is_named_and_the_rest_leave(running):
+    launcher, replicas = running
+    next(replica for replica in replicas if replica.cmdline()[-1] == "1").kill()
+    wait_until(gone(replicas), 10)
+    said = launcher.communicate()[1]
+    assert launcher.returncode == 1
+    assert said.splitlines()[-1].startswith("abreast: Replica 1 was killed by SIGKILL")
+    assert "Traceback" not in said
+
+
+@linux_only
+def test_only_loopback_is_listened_on(running):
+    listening = [
+        c.laddr.ip for p in running[1] for c in p.net_connections() if c.status == psutil.CONN_LISTEN
+    ]
+    assert set(listening) == {"127.0.0.1"}
+
+
+def test_two_runs_at_once(start):
+    launchers = [start(run, "--steps 300") for run in ("one", "two")]
+    assert [launcher.wait() for launcher in launchers] == [0, 0]
+    assert Path("one/model.safetensors").read_bytes() == Path("two/model.safetensors").read_bytes()
+
+
+def test_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        port = held.getsockname()[1]
+        assert f"Cannot listen on port {port}" in refusal(
+            *train_arguments("data", "run", f"{FLAGS} --port {port}")
+        )
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("if rank: 1 / 0", "Replica 1 failed. ZeroDivisionError: division by zero (line"),
+        ("if rank: torch.empty(2**60)", "Try --slice-size 1"),
+    ],
+)
+def test_an_error_on_one_replica_is_told_once(fault, message):
+    arguments = train_arguments("data", "run", f"{FLAGS} --replicas 2")
+    assert message in refusal(*arguments, status=1, env={"SPY": "spy", "SPY_DOES": fault})
+
+
+def test_a_loss_that_is_no_number_stops_the_run():
+    arguments = train_arguments("data", "run", f"{FLAGS} --replicas 2 --optimizer sgd --lr 1e30")
+    assert "Training diverged" in refusal(*arguments, status=1)
+    assert not Path("run/model.safetensors").exists()
+
+
+@linux_only
+def test_one_core_of_affinity_is_one_replica_of_one_thread():
+    cpu = max(os.sched_getaffinity(0))
+    train(
+        "data",
+        "run",
+        f"{FLAGS} --steps 2",
+        env={"SPY": "spy"},
+        preexec_fn=lambda: os.sched_setaffinity(0, {cpu}),
+    )
+    assert len({call["pid"] for call in spied("spy")}) == 1
+    assert {(call["threads"], *call["cpus"]) for call in spied("spy")} == {(1, cpu)}
+
+
+def test_the_ledger_books_a_planted_wait_where_it_belongs():
+    result = train(
+        "data",
+        "run",
+        f"{FLAGS} --replicas 2 --steps 10",
+        env={"SPY": "spy", "SPY_DOES": "time.sleep(0.2 * rank)"},
+    )
+    # One replica sleeps for two seconds, the other waits for it, and the ledger is their mean.
+    assert result["ledger"]["compute"] >= 1
+    assert result["ledger"]["peers"] >= 0.5
+    assert sum(result["ledger"].values()) == pytest.approx(result["seconds"], rel=0.2)
+    assert result["images_per_second"] <= 4 / 0.19

@@ -1,0 +1,98 @@
+"""Recipes, their files, and the arithmetic that they name."""
+
+import codecs
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from recipes import recipe
+
+from abreast.errors import InputError
+from abreast.optim.average import WeightAverage
+from abreast.optim.schedule import learning_rate
+from abreast.recipe import Recipe, override
+from abreast.runs.recipe_file import read_choices, recipe_text
+from abreast.tasks.classify import mix
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(1, 500), st.integers(1, 500))
+def test_slices_cover_the_batch_evenly(first, second):
+    size, batch = sorted((first, second))
+    parts = [range(batch)[part] for part in recipe(batch_size=batch, slice_size=size).slices]
+    assert [n for part in parts for n in part] == [*range(batch)]
+    assert min(map(len, parts)) + 1 >= max(map(len, parts)) <= size
+
+
+@pytest.mark.parametrize(("mark", "encoding"), [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"", "utf-16")])
+def test_a_recipe_survives_its_file(mark, encoding):
+    original = recipe(data='C:\\fleurs "é"\n', image_size=(24, 32), lr=1 / 3)
+    Path("recipe.toml").write_bytes(mark + recipe_text(original).replace("\n", "\r\n").encode(encoding))
+    assert Recipe(**read_choices(Path("recipe.toml"))) == original
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("batchsize = 4", "unknown setting 'batchsize'. Did you mean batch_size"),
+        ("lr = 0,1", "not valid TOML.*line 1"),
+        ("flip = 'no'", "flip in r.toml must be true or false"),
+        ("steps = true", "must be a whole number"),
+        ("mean = " + "[" * 5000, "nested too deeply"),
+        ("#" * 2**21, "larger than 1 MB"),
+    ],
+    ids=range(6),
+)
+def test_a_faulty_file_is_refused_by_cause(content, message):
+    Path("r.toml").write_text(content)
+    with pytest.raises(InputError, match=message):
+        read_choices(Path("r.toml"))
+
+
+def test_a_flag_for_the_length_replaces_the_files():
+    assert override({"steps": 5, "lr": 1}, {"epochs": 2}) == {"lr": 1, "epochs": 2}
+
+
+def test_a_frozen_backbone_has_two_views_unless_images_are_mixed():
+    assert recipe(freeze="backbone").views == 2
+    assert recipe(freeze="backbone", mixup=0.2).views == recipe().views == 0
+    with pytest.raises(InputError, match="--views 0"):
+        recipe(views=2, mixup=0.2)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warm_up"),
+    [
+        ("cosine", [1, 0.853553, 0.5, 0.146447]),
+        ("step", [1, 1, 0.25, 0.25]),
+        ("exponential", [1, 0.5, 0.25, 0.125]),
+        ("constant", [1, 1, 1, 1]),
+    ],
+)
+def test_schedules(schedule, after_warm_up):
+    r = recipe(schedule=schedule, lr=1.0, steps=7, warmup_steps=3, decay_steps=2, decay_rate=0.25)
+    assert [learning_rate(r, step) for step in range(7)] == pytest.approx(
+        [0.25, 0.5, 0.75, *after_warm_up], abs=1e-6
+    )
+
+
+def test_the_average_is_lent_to_the_model_and_taken_back():
+    weight = torch.zeros(())
+    average = WeightAverage(lambda: [weight], 0.5)
+    for step in (100, 101):
+        weight += 4
+        average.update(step)
+    with average.in_place():
+        assert weight == 5
+    assert weight == 8
+
+
+@pytest.mark.parametrize(("mixup", "cutmix"), [(1, 0), (0, 1), (1, 1)])
+def test_a_mixed_image_holds_the_share_that_its_label_gets(mixup, cutmix):
+    images = torch.stack([torch.ones(3, 9, 7), torch.zeros(3, 9, 7)])
+    for seed in range(20):
+        mixed, own = mix(images, mixup, cutmix, random.Random(seed))
+        assert mixed.mean((1, 2, 3)).tolist() == pytest.approx([own, 1 - own], abs=1e-6)
