@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import colour_folder, train
+from listing import Listing
 
 
 def pytest_collection_modifyitems(items):
@@ -56,3 +57,9 @@ def finished(colours, tmp_path_factory):
     return train(
         colours, run, "--model smallnet --steps 40 --batch-size 16 --slice-size 8 --lr .01 --replicas 2"
     )
+
+
+@pytest.fixture(scope="session")
+def clean(colours):
+    """What the colours hold when they are read as a folder."""
+    return Listing(colours).sides

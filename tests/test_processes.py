@@ -145,3 +145,18 @@ def test_the_ledger_books_a_planted_wait_where_it_belongs():
     assert result["ledger"]["peers"] >= 0.5
     assert sum(result["ledger"].values()) == pytest.approx(result["seconds"], rel=0.2)
     assert result["images_per_second"] <= 4 / 0.19
+
+
+def test_a_stopped_replica_is_named(start):
+    launcher = start("run", "--steps 10000000 --stall-limit 3")
+    wait_until(lambda: len(list(Path().glob("spy/*"))) == 2)
+    replicas = psutil.Process(launcher.pid).children()
+    next(replica for replica in replicas if replica.cmdline()[-1] == "1").suspend()
+    assert "Replica 1 has been stopped for 3 s, in the phase" in launcher.communicate()[1]
+    assert gone(replicas)()
+
+
+def test_a_hung_replica_is_named_and_not_the_one_that_waits_for_it():
+    arguments = train_arguments("data", "run", f"{FLAGS} --replicas 2 --stall-limit 3")
+    message = refusal(*arguments, status=1, env={"SPY": "spy", "SPY_DOES": "time.sleep(999 * rank)"})
+    assert "Replica 1 has made no progress for 3 s, in the phase `compute`" in message

@@ -10,6 +10,7 @@ from helpers import save_image
 from abreast.data.dataset import for_training
 from abreast.data.draws import samples_at
 from abreast.errors import InputError
+from abreast.recipe import Selection
 
 
 def make(*paths):
@@ -19,10 +20,10 @@ def make(*paths):
 
 def read(data="data", val="", holdout=None, said=None):
     """The classes, and for each side a map from the file's name to its class."""
-    dataset = for_training(data, val, holdout, (said if said is not None else []).append)
+    dataset = for_training(Selection(data=data, val=val), holdout, (said if said is not None else []).append)
     sides = (
         {
-            Path(dataset.index.names[row]).name: dataset.classes[dataset.targets.array[row]]
+            Path(dataset.index.name(row)).name: dataset.classes[dataset.targets.array[row]]
             for row in side.array
         }
         for side in (dataset.train, dataset.val)

@@ -26,6 +26,15 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Working:
+    """Some long preparation goes on."""
+
+    what: str
+    done: int
+    total: int | None = None
+
+
+@dataclass(frozen=True)
 class Started:
     run: str
     recipe: Recipe
@@ -76,5 +85,5 @@ class Finished:
     ledger: Ledger
 
 
-Event = Note | Problem | Started | Progress | Stepped | Scored | Finished
+Event = Note | Problem | Working | Started | Progress | Stepped | Scored | Finished
 Listener = Callable[[Event], None]

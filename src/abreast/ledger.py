@@ -51,8 +51,8 @@ class Stopwatch:
     passed both. So the books may lag behind, but keeping them never makes the host wait.
     """
 
-    def __init__(self, mark: Callable[[], Mark], startup: float) -> None:
-        self._mark = mark
+    def __init__(self, mark: Callable[[], Mark], startup: float, announce: Callable[[str], None]) -> None:
+        self._mark, self._announce = mark, announce
         self._ledger = dict.fromkeys(PHASES, 0.0) | {"startup": startup}
         self._marks = deque([("other", mark())])
 
@@ -62,11 +62,15 @@ class Stopwatch:
         if self._marks[-1][0] != "other":
             yield
             return
-        self._marks.append((name, self._mark()))
+        self._change_to(name)
         try:
             yield
         finally:
-            self._marks.append(("other", self._mark()))
+            self._change_to("other")
+
+    def _change_to(self, phase: str) -> None:
+        self._announce(phase)
+        self._marks.append((phase, self._mark()))
 
     def read(self, *, wait: bool = False) -> Ledger:
         """The books as far as the device has got, or with `wait` up to this moment."""

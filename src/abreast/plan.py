@@ -35,6 +35,10 @@ class Pins:
         s.one_of("shared-memory", "all-reduce"), "shared-memory|all-reduce", "how gradients are summed", None
     )
     cache_size: int | None = setting(s.byte_size, "SIZE", "most disk for decoded images; 0 keeps none", None)
+    resident: bool | None = setting(
+        s.switch, "", "hold the training images on the device, and augment there", None
+    )
+    stall_limit: float = setting(s.positive, "SECONDS", "how long the replicas may make no progress", 600.0)
     exact: bool = setting(s.switch, "", "the same bytes on any number of replicas, at a cost in speed", False)
     port: int = setting(s.whole(0, 65535), "N", "loopback port where replicas meet; else a free one", 0)
 
@@ -60,7 +64,10 @@ class Plan:
     winograd: bool
     exchange: str  # also "in-order", under --exact, and "none" for a replica that is alone
     exact: bool
-    spare_bytes: int  # a replica's bound on freed memory that it keeps, and on features that it holds
+    spare_bytes: (
+        int  # a replica's bound on freed memory that it keeps, and on features or images that it holds
+    )
+    resident: bool = False
 
     @property
     def replicas(self) -> int:

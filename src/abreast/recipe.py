@@ -12,11 +12,27 @@ Size = tuple[int, int]  # height, width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """Fields without a default here get one from the data and the model (see `tasks.defaults`)."""
+class Selection:
+    """The part of a recipe that says which images there are."""
 
     data: str = setting(s.text, "DATA", "the images to train on")
     val: str = setting(s.text, "DATA", "the images to validate on; else DATA's own split, or a holdout", "")
+    query: str = setting(s.text, "SQL", "the rows to use, where DATA is a database", "")
+    val_query: str = setting(s.text, "SQL", "the rows to validate on", "")
+    rows: str = setting(s.text, "FILE", "a run's copy of those rows, to use in place of the database", "")
+    image_column: str = setting(s.text, "NAME", "a table's column of paths or image bytes", "")
+    label_column: str = setting(s.text, "NAME", "its column of classes", "")
+    split_column: str = setting(s.text, "NAME", "its column that says train, val or test", "")
+    group_by: str = setting(
+        s.text, "NAME", "its column of groups, such as patients, that no split may divide", ""
+    )
+    image_root: str = setting(s.text, "DIR", "what its paths are relative to; else found near the table", "")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(Selection):
+    """Fields without a default here get one from the data and the model (see `tasks.defaults`)."""
+
     holdout: float = setting(s.below_one, "SHARE", "share held out where there is no validation split")
     task: str = setting(s.one_of("classify"), "classify", "what the model learns", "classify")
 
@@ -91,6 +107,7 @@ class Recipe:
 # Checked values for some of the settings below: what a user has asked for.
 Choices = dict[str, Any]
 
+SELECTION_SETTINGS = s.settings_of(Selection)
 RECIPE_SETTINGS = s.settings_of(Recipe) | {
     "epochs": Setting(s.positive, "N", "length of the run, in passes over the training images"),
 }
@@ -103,4 +120,6 @@ def override(base: Choices, changes: Choices) -> Choices:
             raise InputError("Give the length of the run as --steps or as --epochs, not both.")
     if "steps" in changes or "epochs" in changes:
         base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
+    if changes.keys() & {"data", "val", "query", "val_query"}:  # kept rows answer only the old question
+        base = {name: value for name, value in base.items() if name != "rows"}
     return base | changes

@@ -3,14 +3,21 @@
 import argparse
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from abreast.errors import InputError, did_you_mean
 from abreast.plan import PLAN_SETTINGS, Pins
+from abreast.recipe import RECIPE_SETTINGS, SELECTION_SETTINGS, Choices, override
+from abreast.runs.recipe_file import read_choices
 from abreast.settings import Setting, flag, read_all, switch
 
+DATA_HELP = "a folder, archive, table, records, database URL, file.py:function, or flowers, cifar10 or mnist"
+
 # Scoring is always in full precision and exchanges no gradients.
-SCORING_PINS = {name: PLAN_SETTINGS[name] for name in ("devices", "replicas", "threads", "loader_threads")}
+SCORING_PINS = {
+    name: PLAN_SETTINGS[name] for name in ("devices", "replicas", "threads", "loader_threads", "stall_limit")
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,6 +45,17 @@ class Parser(argparse.ArgumentParser):
             else:
                 group.add_argument(flag(name), metavar=setting.metavar, help=setting.help)
 
+    def add_recipe(self) -> None:
+        self.add_argument("data", nargs="?", metavar="DATA", help=DATA_HELP)
+        self.add_argument(
+            "--recipe", type=Path, metavar="FILE", help="settings in TOML, which flags override"
+        )
+        self.add_settings("data: which images", {k: v for k, v in SELECTION_SETTINGS.items() if k != "data"})
+        self.add_settings(
+            "recipe: what is computed",
+            {k: v for k, v in RECIPE_SETTINGS.items() if k not in SELECTION_SETTINGS},
+        )
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="write the result to stdout as JSON")
 
@@ -47,6 +65,13 @@ def given(values: argparse.Namespace, settings: Mapping[str, Setting]) -> dict[s
     return read_all(
         {name: v for name, v in vars(values).items() if name in settings and v is not None}, settings
     )
+
+
+def choices(values: argparse.Namespace) -> Choices:
+    chosen = override(read_choices(values.recipe) if values.recipe else {}, given(values, RECIPE_SETTINGS))
+    if not chosen.get("data"):
+        raise InputError("Name the images, as in: abreast train DATA. Or try: abreast demo")
+    return chosen
 
 
 def pins(values: argparse.Namespace) -> Pins:

@@ -7,23 +7,29 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import demo, evaluate, predict, train
+from abreast.cli import data, demo, evaluate, predict, train
 from abreast.cli.flags import Parser
+from abreast.data.passwords import without_passwords
 from abreast.errors import InputError, RunError, did_you_mean
 from abreast.report.text import printable
 
-COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict}
+COMMANDS = {"demo": demo, "train": train, "data": data, "eval": evaluate, "predict": predict}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        _run(arguments)
         sys.stdout.flush()
     except (InputError, RunError) as error:
-        print("abreast:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        print(
+            "abreast:",
+            "\n".join(map(printable, _discreet(str(error), arguments).split("\n"))),
+            file=sys.stderr,
+        )
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("abreast: interrupted.", file=sys.stderr)
@@ -32,6 +38,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
+
+
+def _discreet(message: str, arguments: list[str]) -> str:
+    """A message may quote an argument that was misplaced, and that may be a URL."""
+    for argument in arguments:
+        for quoted in (argument, argument.partition("=")[2], repr(argument)[1:-1]):
+            message = message.replace(quoted, without_passwords(quoted))
+    return message
 
 
 def _run(arguments: list[str]) -> None:

@@ -16,7 +16,7 @@ from abreast.recipe import Recipe, Size
 _CROP_TRIES = 10
 _STRETCH = math.log(4 / 3)
 
-DRAWS = {"none": 1, "shift": 3, "crop": 3 + 2 * _CROP_TRIES}  # mirror, down, across, then a crop's shapes
+DRAWS = {"none": 3, "shift": 3, "crop": 3 + 2 * _CROP_TRIES}  # mirror, down, across, then a crop's shapes
 
 
 def resize(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
@@ -49,9 +49,8 @@ def crop_boxes(sizes: Ints, draws: Floats, recipe: Recipe) -> Ints:
     tries = np.stack([np.sqrt(areas / aspects), np.sqrt(areas * aspects)], axis=2)
     first = (tries.round() <= sizes[:, None]).all(2).argmax(1)
     shapes = tries[np.arange(len(sizes)), first]
-    shapes /= np.maximum(
-        1, (shapes / sizes).max(1, keepdims=True)
-    )  # where none fits, shrink one that does not
+    # Where no try fits, the first is shrunk until it does.
+    shapes /= np.maximum(1, (shapes / sizes).max(1, keepdims=True))
     whole = shapes.round().astype(np.int64).clip(1, sizes)
     corners = (draws[:, 1:3] * (sizes - whole + 1)).astype(np.int64)
     return np.concatenate([corners, whole], axis=1)
@@ -68,14 +67,24 @@ def random_crops(images: Sequence[Pixels], draws: Floats, recipe: Recipe) -> tor
     return batch
 
 
+def margins(recipe: Recipe) -> Ints:
+    """How far an image may move down and across: an eighth of its side."""
+    return np.array([side // 8 if recipe.augment == "shift" else 0 for side in recipe.image_size])
+
+
+def shifts(draws: Floats, recipe: Recipe) -> Ints:
+    """Top and left of each image's window, in the image with its margins."""
+    return (draws[:, 1:3] * (2 * margins(recipe) + 1)).astype(np.int64)
+
+
 def random_shifts(batch: Pixels, draws: Floats, recipe: Recipe) -> torch.Tensor:
-    """Moves each image by up to an eighth of its side, over black."""
+    """Moves each image over black."""
     count, height, width, _ = batch.shape
     if recipe.augment == "shift":
-        down, across = height // 8, width // 8
+        down, across = margins(recipe)
         padded = np.zeros((count, height + 2 * down, (width + 2 * across) * 3), np.uint8)
         padded[:, down : down + height, 3 * across : 3 * (across + width)] = batch.reshape(count, height, -1)
-        tops, lefts = (draws[:, 1:3] * (2 * down + 1, 2 * across + 1)).astype(np.int64).T
+        tops, lefts = shifts(draws, recipe).T
         windows = sliding_window_view(padded, (height, 3 * width), axis=(1, 2))
         batch = windows[np.arange(count), tops, 3 * lefts].reshape(batch.shape)
     chosen = mirrored(draws, recipe)

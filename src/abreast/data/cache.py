@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -45,7 +46,12 @@ class CacheShare:
     places: SharedArray  # for each row of the index: end, height, width; zeros until it is looked up
 
 
-def share_cache(rows: int, bytes_needed: int, budget: int | None, tell: Listener) -> CacheShare | None:
+class Demand(NamedTuple):
+    size: int  # in bytes, roughly
+    name: str  # of the data and of how it is decoded
+
+
+def share_cache(rows: int, demand: Demand, budget: int | None, tell: Listener) -> CacheShare | None:
     if budget == 0:
         return None
     try:
@@ -55,9 +61,12 @@ def share_cache(rows: int, bytes_needed: int, budget: int | None, tell: Listener
         used = pixels.stat().st_size if pixels.exists() else 0
         if budget is None:
             budget = min(DEFAULT_BYTES, (shutil.disk_usage(folder).free + used) // 2)
-        if used + bytes_needed > budget:
-            catalogue.unlink(missing_ok=True)
-            pixels.unlink(missing_ok=True)  # a run that is still using it keeps its copy
+        # Data that has been here needs no more room. Anything else that does not fit empties the cache.
+        visit = folder / f"visit-{hashlib.sha256(demand.name.encode()).hexdigest()[:16]}"
+        if used + (0 if visit.exists() else demand.size) > budget:
+            for stale in (catalogue, pixels, *folder.glob("visit-*")):
+                stale.unlink(missing_ok=True)  # a run that is still using it keeps its copy
+        visit.touch()
         with pixels.open("ab") as file, catalogue.open("a+b") as listing:
             inode = os.fstat(file.fileno()).st_ino
             if torn := listing.tell() % _ENTRY.itemsize:
@@ -67,11 +76,11 @@ def share_cache(rows: int, bytes_needed: int, budget: int | None, tell: Listener
     except (InputError, OSError) as error:
         tell(Note(f"Images are decoded afresh in every epoch. {error}"))
         return None
-    if bytes_needed > budget:
+    if demand.size > budget:
         tell(
             Note(
                 f"The image cache may take {budget / 2**30:.2g} GB, and these images need about "
-                f"{bytes_needed / 2**30:.2g} GB. The rest are decoded in every epoch; "
+                f"{demand.size / 2**30:.2g} GB. The rest are decoded in every epoch; "
                 "--cache-size raises the limit."
             )
         )

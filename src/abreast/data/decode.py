@@ -61,6 +61,18 @@ def decode(encoded: bytes, least_side: int = MAX_PIXELS) -> Pixels:
     return np.ascontiguousarray(pixels)
 
 
+def upright_size(encoded: bytes) -> tuple[int, int]:
+    """The full height and width of an image that `decode` can read."""
+    image = _open(encoded)
+    turned = image.format != "TIFF" and _orientation(image) >= 5  # a TIFF's size is upright already
+    return (image.width, image.height) if turned else (image.height, image.width)
+
+
+def raw_image(pixels: bytes, height: int, width: int) -> bytes:
+    """Bare grey or RGB bytes as a PPM file, so that they take the same way as any other image."""
+    return b"P%d %d %d 255\n" % (5 if len(pixels) == height * width else 6, width, height) + pixels
+
+
 def _decode_plain_jpeg(encoded: bytes, least_side: int) -> Pixels | None:
     """None for anything unusual. Pillow then tells a harmless quirk from real damage."""
     if not encoded.startswith(b"\xff\xd8\xff"):

@@ -1,6 +1,7 @@
 """Rows of a data set -> batches of uint8 pixels, the same whoever asks and whatever is cached."""
 
 import contextlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ from abreast.data import augment
 from abreast.data.cache import CacheShare, ImageCache
 from abreast.data.dataset import Dataset
 from abreast.data.decode import Pixels, UnreadableError, decode
-from abreast.data.draws import Ints, Purpose, uniforms
+from abreast.data.draws import Floats, Ints, Purpose, uniforms
 from abreast.data.resolution import least_side
+from abreast.data.user_dataset import dataset_at
 from abreast.errors import InputError
 from abreast.events import Listener, Problem
 from abreast.recipe import Recipe
@@ -29,10 +31,19 @@ class Batch(NamedTuple):
 
 
 class Loader:
-    def __init__(self, dataset: Dataset, recipe: Recipe, cache: CacheShare | None, tell: Listener) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        recipe: Recipe,
+        cache: CacheShare | None,
+        tell: Listener,
+        beat: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`beat` is called after each image that had to be read."""
+        for file in dataset.index.datasets:
+            dataset_at(file)  # now, because making it resets the random generators
         self.dataset = dataset
-        self._recipe = recipe
-        self._tell = tell
+        self._recipe, self._tell, self._beat = recipe, tell, beat
         self._damaged: set[int] = set()
         self._cache = None
         with contextlib.suppress(OSError):
@@ -46,23 +57,33 @@ class Loader:
 
     def augmented(self, samples: Ints, views: Ints) -> Batch:
         """Training samples. A view is an epoch, or the number of a fixed view."""
-        recipe = self._recipe
-        draws = uniforms(
-            Purpose.AUGMENT,
-            recipe.seed,
-            views[:, None],
-            samples[:, None],
-            np.arange(augment.DRAWS[recipe.augment]),
-        )
-        rows = self.dataset.train.array[samples]
+        recipe, rows, draws = self._recipe, self.dataset.train.array[samples], self.draws(samples, views)
         if recipe.augment == "crop":
-            pixels = augment.random_crops(self._sound_images(rows, views, fitted=False), draws, recipe)
-        else:
-            whole = self._cache.get_all(rows, *recipe.image_size) if self._cache else None
-            if whole is None:
-                whole = np.stack(self._sound_images(rows, views, fitted=True))
-            pixels = augment.random_shifts(whole, draws, recipe)
-        return self._batch(pixels, rows)
+            return self._batch(augment.random_crops(self._sound_images(rows, views), draws, recipe), rows)
+        whole = self._cache.get_all(rows, *recipe.image_size) if self._cache else None
+        if whole is None:
+            whole = np.stack(self._sound_images(rows, views))
+        return self._batch(augment.random_shifts(whole, draws, recipe), rows)
+
+    def draws(self, samples: Ints, views: Ints) -> Floats:
+        numbers = np.arange(augment.DRAWS[self._recipe.augment])
+        return uniforms(Purpose.AUGMENT, self._recipe.seed, views[:, None], samples[:, None], numbers)
+
+    def training_image(self, row: int) -> Pixels | None:
+        """As augmentation finds it. None if it is damaged."""
+        return self._image(row, fitted=self._recipe.augment != "crop")
+
+    def stand_in(self, row: int, view: int) -> tuple[int, Pixels]:
+        """Another image for a damaged one. The batch keeps its size, so no other replica needs to know."""
+        train = self.dataset.train.array
+        lots = uniforms(Purpose.STAND_IN, self._recipe.seed, view, row, np.arange(_STAND_IN_TRIES))
+        for other in train[(lots * len(train)).astype(np.int64)].tolist():
+            if (image := self.training_image(other)) is not None:
+                return other, image
+        raise InputError(
+            f"{_STAND_IN_TRIES} training images in a row cannot be read, among them "
+            f"{self.dataset.index.name(row)}. Check that the data is still there."
+        )
 
     def plain(self, rows: Ints) -> Batch:
         """Rows as they are scored. Damaged ones are left out, so the batch may be short or empty."""
@@ -76,27 +97,12 @@ class Loader:
     def _batch(self, pixels: torch.Tensor, rows: Ints) -> Batch:
         return Batch(pixels, torch.from_numpy(self.dataset.targets.array[rows]), rows)
 
-    def _sound_images(self, rows: Ints, views: Ints, fitted: bool) -> list[Pixels]:
-        """Where an image is damaged, another stands in, and `rows` is changed to say which.
-
-        The batch keeps its size, so no replica needs to know what another has found.
-        """
+    def _sound_images(self, rows: Ints, views: Ints) -> list[Pixels]:
+        """Where another image stands in, `rows` is changed to say which."""
         images = []
-        train = self.dataset.train.array
         for place, row in enumerate(rows.tolist()):
-            image = self._image(row, fitted)
-            if image is None:
-                lots = uniforms(
-                    Purpose.STAND_IN, self._recipe.seed, views[place], row, np.arange(_STAND_IN_TRIES)
-                )
-                for rows[place] in train[(lots * len(train)).astype(np.int64)]:
-                    if (image := self._image(int(rows[place]), fitted)) is not None:
-                        break
-                else:
-                    raise InputError(
-                        f"{_STAND_IN_TRIES} training images in a row cannot be read, among them "
-                        f"{self.dataset.index.names[row]}. Check that the data is still there."
-                    )
+            if (image := self.training_image(row)) is None:
+                rows[place], image = self.stand_in(row, views[place])
             images.append(image)
         return images
 
@@ -117,5 +123,7 @@ class Loader:
             )
         except UnreadableError as reason:
             self._damaged.add(row)
-            self._tell(Problem(self.dataset.index.names[row], str(reason)))
+            self._tell(Problem(self.dataset.index.name(row), str(reason)))
             return None
+        finally:
+            self._beat()

@@ -2,6 +2,8 @@
 
 import math
 
+from abreast.data.cache import Demand
+from abreast.data.survey import DataFacts
 from abreast.recipe import Recipe
 
 
@@ -11,10 +13,22 @@ def least_side(recipe: Recipe, *, cropped: bool) -> int:
     return math.ceil(max(recipe.image_size) / smallest_part)
 
 
-def cached_bytes(recipe: Recipe, train: int, val: int, typical_side: int) -> int:
-    """Roughly what the decoded images will take."""
-    fitted = math.prod(recipe.image_size) * 3
+def training_bytes(recipe: Recipe, data: DataFacts) -> int:
+    """Roughly what the decoded training images take."""
     if recipe.augment != "crop":
-        return (train + val) * fitted
-    side = min(typical_side, 1.5 * least_side(recipe, cropped=True))
-    return int(train * side * side * 4 / 3 * 3) + val * fitted
+        return data.train_images * math.prod(recipe.image_size) * 3
+    side = min(data.typical_side, 1.5 * least_side(recipe, cropped=True))
+    return int(data.train_images * side * side * 4 / 3 * 3)
+
+
+def cache_demand(recipe: Recipe, data: DataFacts) -> Demand:
+    size = training_bytes(recipe, data) + data.val_images * math.prod(recipe.image_size) * 3
+    shaping = (
+        recipe.image_size,
+        recipe.augment,
+        recipe.min_crop,
+        recipe.centre,
+        recipe.fit,
+        recipe.interpolation,
+    )
+    return Demand(size, ascii((recipe.data, recipe.val, recipe.query, data, shaping)))

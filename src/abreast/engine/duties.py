@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from abreast.data.loader import Loader
+from abreast.data.sheet import contact_sheet
 from abreast.data.user_code import blame, is_reference
 from abreast.engine import orders
 from abreast.engine.group import Group, open_meeting_place
@@ -32,10 +34,14 @@ class Duties:
             case orders.Listen() as order, _:
                 self._store, port = open_meeting_place(order.port)
                 return port
-            case orders.Prepare() as order, _:
-                backend = take_seat(order.plan, self._rank, order.recipe)
-                group = Group(self._rank, order.plan, order.port, self._store)
-                self._worker = Worker(order, backend, group, self._tell)
+            case orders.DrawSheet() as order, _:
+                return contact_sheet(
+                    Loader(order.dataset, order.recipe, None, lambda _: None), order.recipe.seed
+                )
+            case orders.Prepare(work=work) as order, _:
+                backend = take_seat(work.plan, self._rank, work.recipe)
+                group = Group(self._rank, work.plan, order.port, self._store, order.pulses.of(self._rank))
+                self._worker = Worker(work, backend, group, self._tell)
                 return None
             case orders.Train() as order, Worker() as worker:
                 return train(worker, order)

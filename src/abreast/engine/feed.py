@@ -2,18 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable
-from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.data.ahead import map_ahead
+from abreast.data.ahead import Job, Result, map_ahead
+from abreast.data.decode import Pixels
 from abreast.data.draws import Ints, samples_at
 from abreast.data.loader import Batch
+from abreast.data.resident import ResidentImages
 from abreast.engine.worker import Worker
+from abreast.events import Note
 from abreast.ledger import Stopwatch
 
-Job = TypeVar("Job")
 Pick = tuple[Ints, Ints]  # samples, and which view of each
 Inputs = Generator[tuple[Tensor, Tensor], None, None]  # with their targets
 
@@ -33,6 +35,39 @@ def pick(worker: Worker, start: int, stop: int) -> Pick:
     return samples, epochs % recipe.views if recipe.views else epochs
 
 
+def training_images(worker: Worker, watch: Stopwatch) -> Inputs:
+    if worker.plan.resident:
+        with watch.phase("input"):
+            resident = _resident_images(worker)
+        if resident:
+            return _from_device(worker, resident, watch)
+        if worker.group.leads:
+            worker.tell(Note("The images do not fit on the device after all, so they come from the host."))
+    return augmented_images(worker, picks(worker), watch)
+
+
+def _resident_images(worker: Worker) -> ResidentImages | None:
+    backend, loader, rows = worker.backend, worker.loader, worker.dataset.train.array
+    # Each replica starts elsewhere, and finds the rest in the cache when it gets there.
+    chunks = np.array_split(
+        np.roll(rows, len(rows) * worker.group.rank // worker.group.size), len(rows) // 256 + 1
+    )
+
+    def load(chunk: Ints) -> dict[int, Pixels]:
+        return {row: image for row in chunk.tolist() if (image := loader.training_image(row)) is not None}
+
+    resident = ResidentImages(loader, worker.recipe, lambda tensor: backend.upload(backend.stage(tensor)))
+    return resident if resident.fill(_ahead(worker, load, chunks), worker.plan.spare_bytes) else None
+
+
+def _from_device(worker: Worker, resident: ResidentImages, watch: Stopwatch) -> Inputs:
+    for samples, views in picks(worker):
+        with watch.phase("input"):
+            pixels, targets = resident.augmented(samples, views)
+            images = worker.backend.normalise(pixels)
+        yield images, targets
+
+
 def augmented_images(worker: Worker, wanted: Iterable[Pick], watch: Stopwatch) -> Inputs:
     with contextlib.closing(staged(worker, lambda job: worker.loader.augmented(*job), wanted)) as batches:
         while True:
@@ -50,8 +85,14 @@ def staged(worker: Worker, load: Callable[[Job], Batch], jobs: Iterable[Job]) ->
         pixels, targets, rows = load(job)
         return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
 
+    return _ahead(worker, load_and_stage, jobs)
+
+
+def _ahead(
+    worker: Worker, work: Callable[[Job], Result], jobs: Iterable[Job]
+) -> Generator[Result, None, None]:
     # Left alone, each loader thread would start a team of compute threads of its own.
-    return map_ahead(load_and_stage, jobs, worker.plan.loader_threads, lambda: torch.set_num_threads(1))
+    return map_ahead(work, jobs, worker.plan.loader_threads, lambda: torch.set_num_threads(1))
 
 
 def on_device(worker: Worker, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast.engine.pulse import Pulse
 from abreast.errors import InputError
 from abreast.plan import Plan
 
@@ -41,8 +42,8 @@ def open_meeting_place(port: int) -> tuple[dist.Store, int]:
 
 
 class Group:
-    def __init__(self, rank: int, plan: Plan, port: int, store: dist.Store | None) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, plan: Plan, port: int, store: dist.Store | None, pulse: Pulse) -> None:
+        self.rank, self.pulse = rank, pulse
         self.size = plan.replicas
         self.store = store or dist.TCPStore(_HOST, port, timeout=_PATIENCE)
         self._device = torch.device(plan.seats[rank].device)
@@ -72,12 +73,14 @@ class Group:
 
     def sum(self, tensor: Tensor) -> None:
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with self.pulse.waiting():
+                dist.all_reduce(tensor)
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         if self.size > 1:
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
-                dist.broadcast(dense, source)
+                with self.pulse.waiting():
+                    dist.broadcast(dense, source)
                 if not tensor.is_contiguous():
                     tensor.detach().copy_(dense)

@@ -8,7 +8,7 @@ import time
 from torch import nn
 
 from abreast.engine.features import FeatureTable
-from abreast.engine.feed import Inputs, augmented_images, picks
+from abreast.engine.feed import Inputs, picks, training_images
 from abreast.engine.journal import Journal
 from abreast.engine.orders import Train, Trained
 from abreast.engine.scoring import Scorer
@@ -26,7 +26,7 @@ WARM_UP_STEPS = 3  # kernels are chosen and memory is first touched in these
 
 def train(worker: Worker, order: Train) -> Trained:
     recipe = worker.recipe
-    watch = Stopwatch(worker.backend.mark, startup=time.time() - order.began)
+    watch = Stopwatch(worker.backend.mark, time.time() - order.began, worker.group.pulse.enter)
     with watch.phase("startup"):
         stepper, scorer, journal = Stepper(worker, watch), Scorer(worker), Journal(worker, watch, order.run)
         worker.group.meet()
@@ -62,7 +62,7 @@ def train(worker: Worker, order: Train) -> Trained:
 def _choose_feed(worker: Worker, watch: Stopwatch, journal: Journal) -> tuple[Forward, Inputs, bool]:
     """What a step computes, what on, and whether a frozen backbone's part is already done."""
     if not worker.backbone:
-        return worker.head, augmented_images(worker, picks(worker), watch), False
+        return worker.head, training_images(worker, watch), False
     with watch.phase("startup"):
         low = worker.backend.low_dtype
         backbone = worker.backbone.lowered(low) if low else worker.backbone
@@ -74,7 +74,7 @@ def _choose_feed(worker: Worker, watch: Stopwatch, journal: Journal) -> tuple[Fo
         if worker.group.leads:
             need = f"{table.bytes / 2**30:.2g} GB"
             worker.tell(Note(f"The views' features would take {need}, so they are computed in every epoch."))
-    return nn.Sequential(backbone, worker.head), augmented_images(worker, picks(worker), watch), False
+    return nn.Sequential(backbone, worker.head), training_images(worker, watch), False
 
 
 def _scoring_period(worker: Worker) -> int:

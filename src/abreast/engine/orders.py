@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from abreast.data.cache import CacheShare
 from abreast.data.dataset import Dataset
+from abreast.engine.pulse import Pulses
 from abreast.events import Scored
 from abreast.hardware.machine import Machine
 from abreast.ledger import Ledger
@@ -41,15 +42,27 @@ class Listen(Order[int]):
 
 
 @dataclass(frozen=True)
+class DrawSheet(Order[bytes]):
+    recipe: Recipe
+    dataset: Dataset
+
+
+@dataclass(frozen=True)
+class Work:
+    plan: Plan
+    recipe: Recipe
+    dataset: Dataset
+    cache: CacheShare | None = None
+    weights: Path | None = None  # None starts afresh
+
+
+@dataclass(frozen=True)
 class Prepare(Order[None]):
     """Take a seat, meet the others and build the model."""
 
-    plan: Plan
+    work: Work
     port: int
-    recipe: Recipe
-    dataset: Dataset
-    cache: CacheShare | None
-    weights: Path | None  # None starts afresh
+    pulses: Pulses
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Scorer:
     def _outputs(self) -> Iterator[_Chunk]:
         with _evaluating(self._worker.model), torch.no_grad():
             for inputs, targets, rows in self._features or self._head_inputs():
+                self._worker.group.pulse.enter("eval")
                 yield self._worker.head(inputs), targets, rows
 
     def _head_inputs(self) -> Iterator[_Chunk]:

@@ -14,9 +14,11 @@ import sys
 import threading
 from typing import Any, Self
 
-from abreast.engine.orders import Answer, Done, Order
+from abreast.engine.orders import Answer, Done, Listen, Order, Prepare, Work
+from abreast.engine.pulse import Pulses, Watchdog
 from abreast.errors import InputError, RunError
 from abreast.events import Listener
+from abreast.plan import Pins
 
 # Libraries size their pools from the host's cores when they are imported. The plan comes later.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -71,6 +73,7 @@ class Team:
     def __init__(self, size: int) -> None:
         self._replicas: list[_Replica] = []
         self._inbox: queue.SimpleQueue[tuple[_Replica, Any]] = queue.SimpleQueue()
+        self._watchdog: Watchdog | None = None
         self.resize(size)
 
     def __enter__(self) -> Self:
@@ -88,6 +91,15 @@ class Team:
         while len(self._replicas) < size:
             self._replicas.append(_Replica(len(self._replicas), self._inbox))
 
+    def prepare(self, work: Work, pins: Pins, tell: Listener) -> None:
+        """Seats the replicas as the plan says. From then on they must keep making progress."""
+        self.resize(work.plan.replicas)
+        pulses = Pulses(work.plan.replicas)
+        self.ask_all(Prepare(work, self.ask_leader(Listen(pins.port), tell), pulses), tell)
+        self._watchdog = Watchdog(
+            pulses, [replica.process.pid for replica in self._replicas], pins.stall_limit
+        )
+
     def ask_leader(self, order: Order[Answer], tell: Listener) -> Answer:
         return self._ask(self._replicas[:1], order, tell)[0]
 
@@ -100,7 +112,14 @@ class Team:
             replica.send(order)
         answers: dict[int, Answer] = {}
         while len(answers) < len(asked):
-            replica, message = self._inbox.get()
+            try:
+                replica, message = self._inbox.get(timeout=Watchdog.SECONDS)
+            except queue.Empty:
+                if self._watchdog:
+                    self._watchdog.check(
+                        busy=[replica.rank for replica in asked if replica.rank not in answers]
+                    )
+                continue
             if replica not in self._replicas:
                 continue
             if isinstance(message, Done):

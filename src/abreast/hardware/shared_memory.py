@@ -38,10 +38,11 @@ class SharedArray:
         return SharedArray, (self.array.shape, self.array.dtype, self.path)
 
     def _make_file(self, size: int) -> str:
-        if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+        try:
+            os.stat("/proc/self/fd")
             descriptor = os.memfd_create("abreast")
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        else:
+        except (AttributeError, OSError):  # another system, or a sandbox that forbids it
             descriptor, path = tempfile.mkstemp(prefix="abreast-")
             weakref.finalize(self, _remove, path)
         weakref.finalize(self, os.close, descriptor)

@@ -98,7 +98,7 @@ def _bases(dtype: torch.dtype) -> tuple[Tensor, ...]:
 
 
 def _change(basis: Tensor, tiles: Tensor) -> Tensor:
-    return (basis @ tiles.flatten(1)).unflatten(1, tiles.shape[1:])
+    return (basis @ tiles.flatten(1)).view(len(basis), *tiles.shape[1:])
 
 
 def _tiles(pixels: int) -> int:

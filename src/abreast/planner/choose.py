@@ -1,10 +1,15 @@
 """The plan for some work on some machine."""
 
+import dataclasses
+
+from abreast.data.resolution import training_bytes
+from abreast.data.survey import DataFacts
 from abreast.errors import InputError
 from abreast.hardware.machine import Machine
 from abreast.models.facts import ModelFacts
 from abreast.plan import Pins, Plan, Seat
 from abreast.planner.devices import Devices
+from abreast.recipe import Recipe
 
 MOST_LOADER_THREADS = 16  # past this they queue for the interpreter lock
 
@@ -53,6 +58,19 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
         exact=pins.exact,
         spare_bytes=min(devices.memory, machine.memory // replicas) // 4,
     )
+
+
+def with_resident_data(plan: Plan, pins: Pins, devices: Devices, recipe: Recipe, data: DataFacts) -> Plan:
+    """On a GPU, images that fit and are used more than once stay on the card."""
+    if pins.resident and pins.exact:
+        raise InputError("--exact augments on the host. Leave out --resident.")
+    resident = (
+        bool(devices.gpus)
+        and not (pins.exact or (recipe.views and recipe.freeze == "backbone"))
+        and recipe.steps * recipe.batch_size >= 2 * data.train_images
+        and training_bytes(recipe, data) <= plan.spare_bytes
+    )
+    return dataclasses.replace(plan, resident=resident if pins.resident is None else pins.resident)
 
 
 def _fewest_as_fast(pins: Pins, machine: Machine, devices: Devices, pieces: int) -> int:

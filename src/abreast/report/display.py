@@ -10,7 +10,18 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from abreast.events import Event, Finished, Listener, Note, Problem, Progress, Scored, Started, Stepped
+from abreast.events import (
+    Event,
+    Finished,
+    Listener,
+    Note,
+    Problem,
+    Progress,
+    Scored,
+    Started,
+    Stepped,
+    Working,
+)
 from abreast.ledger import Ledger
 from abreast.report import text
 from abreast.report.status import Status
@@ -34,7 +45,7 @@ class Display:
     def __init__(self, console: Console, live: Live | None) -> None:
         self._console, self._live = console, live
         self._status = Status()
-        self._line_due = 0.0
+        self._line_due = time.monotonic() + (0 if live else 3)
         self._problems = 0
 
     def __call__(self, event: Event) -> None:
@@ -46,7 +57,9 @@ class Display:
                 if self._problems <= MOST_PROBLEMS_SHOWN:
                     self._say(f"skipped {event.path}: {event.reason}", style="yellow")
                 elif self._problems == MOST_PROBLEMS_SHOWN + 1:
-                    self._say("skipped more images, which are not listed here", style="yellow")
+                    self._say("skipped more images; `abreast data` lists them all", style="yellow")
+            case Working():
+                self._show_working(event)
             case Started():
                 self._say(*text.opening_lines(event))
                 self._line_due = time.monotonic() + LINE_SECONDS
@@ -68,6 +81,20 @@ class Display:
     def _say(self, *lines: str, style: str | None = None) -> None:
         for line in lines:
             self._console.print(text.printable(line).rstrip(), style=style, soft_wrap=True)
+
+    def _show_working(self, working: Working) -> None:
+        state = f"{working.done / working.total:.0%}" if working.total else f"{working.done:,}"
+        if time.monotonic() < self._line_due:
+            return
+        self._line_due = time.monotonic() + (0.1 if self._live else LINE_SECONDS)
+        if self._live:
+            grid = Table.grid(padding=(0, 1))
+            grid.add_row(
+                Text(text.printable(working.what)), ProgressBar(working.total, working.done, 20), state
+            )
+            self._live.update(grid, refresh=True)
+        else:
+            self._say(f"{working.what}: {state}")
 
     def _show_progress(self, progress: Progress) -> None:
         if self._live:

@@ -97,6 +97,8 @@ def _plan_text(plan: Plan) -> str:
     parts = [f"{count(plan.replicas, 'replica')} {where}", plan.precision, plan.layout]
     if plan.winograd:
         parts.append("Winograd")
+    if plan.resident:
+        parts.append("images on the device")
     if plan.exact:
         parts.append("exact")
     elif plan.replicas > 1:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
+import shutil
 from pathlib import Path
 
 from abreast import __version__
@@ -60,6 +61,10 @@ def create_run(path: Path, recipe: Recipe, plan: Plan, classes: tuple[str, ...])
         # Of two commands that reach this line together, only one can create the file.
         with (path / "run.json").open("x", encoding="utf-8") as file:
             json.dump({"format": FORMAT, "abreast": __version__, "classes": classes}, file, indent=2)
+        if recipe.rows:
+            with replacing(path / "rows.sqlite") as partial:
+                shutil.copyfile(recipe.rows, partial)
+            recipe = dataclasses.replace(recipe, rows="rows.sqlite")
         texts = {
             "recipe.toml": recipe_text(recipe),
             "plan.json": json.dumps(dataclasses.asdict(plan), indent=2),

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from abreast.errors import RunError
-from abreast.events import Event, Listener, Progress, Scored, Started, Stepped
+from abreast.events import Event, Listener, Progress, Scored, Started, Stepped, Working
 
 PROGRESS_SECONDS = 10.0  # a day on eight GPUs stays near 20 MB
 
@@ -26,6 +26,8 @@ class EventLog:
     def __call__(self, event: Event) -> None:
         self._tell(event)
         now = time.time()
+        if isinstance(event, Working):
+            return
         if isinstance(event, Progress):
             if now < self._progress_due.get(event.replica, 0) and event.done < event.total:
                 return

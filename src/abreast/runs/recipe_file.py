@@ -35,4 +35,7 @@ def read_choices(path: Path) -> Choices:
         raise InputError(f"{path} is nested too deeply: a recipe is a flat list of `key = value`.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    return read_all(values, RECIPE_SETTINGS, str(path))
+    choices = read_all(values, RECIPE_SETTINGS, str(path))
+    if choices.get("rows"):  # they lie beside the recipe, wherever its folder has been moved to
+        choices["rows"] = str(path.parent / choices["rows"])
+    return choices

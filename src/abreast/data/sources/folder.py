@@ -1,24 +1,16 @@
-"""Images in a folder, one subfolder a class."""
+"""The files in a folder."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from abreast.data.item import Item
-from abreast.data.layout import is_hidden, is_image, read_layout
+from abreast.data.layout import is_hidden
 from abreast.errors import InputError
 
 MAX_DEPTH = 32
 
 
-def read_folder(folder: Path) -> Iterator[Item]:
-    paths = list(image_paths(folder))
-    root = os.path.join(folder.absolute(), "")
-    for path, (split, label, key) in zip(paths, read_layout(paths), strict=True):
-        yield Item(root + path, root + path, label=label, split=split, key=key)
-
-
-def image_paths(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
+def file_paths(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
     """Relative paths, in an order that does not depend on the file system. Links are followed."""
     real = os.path.realpath(folder)
     if real in above:  # a link back to a folder that we are in
@@ -32,6 +24,6 @@ def image_paths(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> 
         raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
     for name, is_folder in entries:
         if is_folder:
-            yield from image_paths(folder / name, f"{prefix}{name}/", (*above, real))
-        elif is_image(name):
+            yield from file_paths(folder / name, f"{prefix}{name}/", (*above, real))
+        else:
             yield prefix + name

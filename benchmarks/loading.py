@@ -1,0 +1,126 @@
+"""Input speed on one core: files -> augmented, normalised batches, beside torchvision's and timm's loaders."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from samples import sample_folder
+
+# name -> data, batch size, model, and the targets against torchvision in the first epoch and in later ones
+WORKLOADS = {
+    "flowers": ("flower_photos", 32, "resnet18", (2, 8)),
+    "cifar10": ("cifar10/train", 128, "cifarnet", (None, 40)),
+}
+
+
+def torchvision_epochs(folder, batch_size, model):
+    from stock import augmentation
+    from torch.utils.data import DataLoader
+    from torchvision.datasets import ImageFolder
+
+    loader = DataLoader(ImageFolder(folder, augmentation(model)), batch_size, shuffle=True)
+    return lambda epoch: (images for images, _ in loader)
+
+
+def timm_epochs(folder, batch_size, model):
+    """With its quick collation of uint8 images, and normalisation a batch at a time."""
+    import timm.data
+    import torch
+    from stock import augmentation
+    from timm.data.loader import PrefetchLoader
+    from torchvision.transforms import Compose
+
+    crop, flip, _, normalise = augmentation(model).transforms
+    images = timm.data.ImageDataset(str(folder), transform=Compose([crop, flip, timm.data.ToNumpy()]))
+    batches = torch.utils.data.DataLoader(
+        images, batch_size, shuffle=True, collate_fn=timm.data.loader.fast_collate
+    )
+    loader = PrefetchLoader(batches, normalise.mean, normalise.std, device=torch.device("cpu"))
+    return lambda epoch: (images for images, _ in loader)
+
+
+def abreast_epochs(folder, batch_size, model):
+    from abreast.api.drafting import draft
+    from abreast.data.cache import share_cache
+    from abreast.data.draws import samples_at
+    from abreast.data.loader import Loader
+    from abreast.data.resolution import cache_demand
+    from abreast.engine.team import Team
+    from abreast.engine.worker import take_seat
+    from abreast.plan import Pins
+    from abreast.planner.choose import choose_plan
+
+    pins, ignore = Pins(devices="cpu"), lambda event: None
+    with Team(1) as team:
+        work = draft(team, {"data": str(folder), "model": model, "holdout": 0.0}, pins, ignore)
+    backend = take_seat(choose_plan(pins, work.machine, work.devices, work.model, 1), 0, work.recipe)
+    count = work.data.train_images
+    cache = share_cache(count, cache_demand(work.recipe, work.data), None, ignore)
+    loader = Loader(work.dataset, work.recipe, cache, ignore)
+
+    def batches(epoch):
+        for start in range(epoch * count, (epoch + 1) * count, batch_size):
+            stop = min(start + batch_size, (epoch + 1) * count)
+            yield backend.normalise(loader.augmented(*samples_at(0, count, start, stop)).pixels)
+
+    return batches
+
+
+LOADERS = {"torchvision": torchvision_epochs, "timm": timm_epochs, "abreast": abreast_epochs}
+
+
+def measure(workload, loader):
+    """Prints the images a second of the first epoch, and of the faster of the next two."""
+    data, batch_size, model, _ = WORKLOADS[workload]
+    folder = sample_folder(data)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ABREAST_CACHE"] = cache
+        batches, speeds = LOADERS[loader](folder, batch_size, model), []
+        for epoch in range(3):
+            began, images = time.perf_counter(), 0
+            for batch in batches(epoch):
+                images += len(batch)
+                if loader != "abreast" and images >= 10_000:  # with no cache, every part of an epoch is alike
+                    break
+            speeds.append(images / (time.perf_counter() - began))
+    print(speeds[0], max(speeds[1:]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        return measure(*args.measure)
+    met = True
+    for workload, (*_, targets) in WORKLOADS.items():
+        found = {loader: [] for loader in LOADERS}
+        for _ in range(args.repeats):
+            for loader, runs in found.items():
+                command = [sys.executable, Path(__file__), "--measure", workload, loader]
+                output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+                runs.append([float(word) for word in output.split()])
+        print(f"\n{workload}: images/s on one core, median (least to most) of {args.repeats}")
+        for column, (epoch, target) in enumerate(zip(("first epoch", "later epochs"), targets, strict=True)):
+            medians = {}
+            for loader, runs in found.items():
+                speeds = [run[column] for run in runs]
+                medians[loader] = statistics.median(speeds)
+                print(
+                    f"  {epoch:<13} {loader:<12} {medians[loader]:9,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
+                )
+            ratio = medians["abreast"] / medians["torchvision"]
+            met &= ratio >= (target or 0)
+            print(f"  {ratio:.1f} times torchvision" + f"; the target is {target}" * bool(target), flush=True)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

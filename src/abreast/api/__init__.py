@@ -1,0 +1,7 @@
+"""What the commands call. Each function looks, plans, and gives the replicas their orders."""
+
+from abreast.api.inspecting import inspect_data
+from abreast.api.training import train
+from abreast.api.using import evaluate, predict
+
+__all__ = ["evaluate", "inspect_data", "predict", "train"]

@@ -1,0 +1,27 @@
+"""Show what would be trained on, and what is wrong with it."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from abreast import api
+from abreast.cli.flags import Parser, choices, print_json
+from abreast.report.data_text import audit_lines
+from abreast.report.display import display
+from abreast.report.text import printable
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = "abreast data DATA [flags]"
+    parser.add_argument("--sheet", type=Path, metavar="PNG", help="a new file for the contact sheet")
+    parser.add_json()
+    parser.add_recipe()
+
+
+def run(values: argparse.Namespace) -> None:
+    with display() as tell:
+        audit, sheet = api.inspect_data(choices(values), values.sheet, tell)
+    if values.json:
+        print_json(dataclasses.asdict(audit) | {"sheet": str(sheet)})
+    else:
+        print(*map(printable, audit_lines(audit)), f"\nAugmented samples: {printable(str(sheet))}", sep="\n")

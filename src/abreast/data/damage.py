@@ -1,0 +1,31 @@
+"""How much damage a data set may have. A few bad files are normal; many mean that something is wrong."""
+
+from abreast.errors import InputError
+from abreast.events import Event, Listener, Problem
+
+
+def most_damaged(images: int) -> int:
+    return min(images // 2, max(10, images // 20))
+
+
+def check_damage(damaged: int, images: int, example: Problem) -> None:
+    if damaged > most_damaged(images):
+        raise InputError(
+            f"Too many images cannot be read: {damaged:,} so far, of {images:,}. One is {example.path}: "
+            f"{example.reason}. Mend or remove them; `abreast data` lists them all."
+        )
+
+
+def limit_damage(tell: Listener, images: int) -> Listener:
+    """Passes each problem on once, whoever finds it, and stops the work when there are too many."""
+    seen: set[str] = set()
+
+    def listen(event: Event) -> None:
+        if isinstance(event, Problem):
+            if event.path in seen:
+                return
+            seen.add(event.path)
+            check_damage(len(seen), images, event)
+        tell(event)
+
+    return listen

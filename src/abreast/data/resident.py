@@ -1,0 +1,95 @@
+"""Augmentation on a device that holds all the training images: the loader's pixels, with no host in the way.
+
+The host only picks samples and draws. Each function here does for a whole slice what `augment` does an
+image at a time, down to the fixed-point weights of torch's uint8 resize.
+"""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast.data import augment
+from abreast.data.decode import Pixels
+from abreast.data.draws import Ints
+from abreast.data.loader import Loader
+from abreast.recipe import Recipe
+
+Upload = Callable[[Tensor], Tensor]
+
+
+class ResidentImages:
+    def __init__(self, loader: Loader, recipe: Recipe, upload: Upload) -> None:
+        self._loader, self._recipe, self._upload = loader, recipe, upload
+        self._places = np.zeros((len(loader.dataset.index), 3), np.int64)  # first pixel, height, width
+
+    def fill(self, chunks: Iterable[dict[int, Pixels]], most_bytes: int) -> bool:
+        """Takes images by their rows. False if they do not fit."""
+        parts, count = [], 0
+        for images in filter(None, chunks):
+            for row, image in images.items():
+                self._places[row] = count, *image.shape[:2]
+                count += image.size // 3
+            if 3 * count > most_bytes:
+                return False
+            parts.append(
+                self._upload(torch.from_numpy(np.concatenate([x.reshape(-1, 3) for x in images.values()])))
+            )
+        if parts:
+            self._pixels = torch.cat(parts)
+        return bool(parts)
+
+    def augmented(self, samples: Ints, views: Ints) -> tuple[Tensor, Tensor]:
+        """What `Loader.augmented` gives as pixels and targets."""
+        recipe, loader = self._recipe, self._loader
+        rows, draws = loader.dataset.train.array[samples], loader.draws(samples, views)
+        for place in np.flatnonzero(self._places[rows, 1] == 0):
+            rows[place] = loader.stand_in(rows[place], views[place])[0]
+        places = self._places[rows]
+        if recipe.augment == "crop":
+            boxes = augment.crop_boxes(places[:, 1:], draws, recipe)
+        else:
+            corners = augment.shifts(draws, recipe) - augment.margins(recipe)
+            boxes = np.concatenate([corners, places[:, 1:]], axis=1)
+        facts = np.column_stack(
+            [places, boxes, augment.mirrored(draws, recipe), loader.dataset.targets.array[rows]]
+        )
+        first, heights, widths, tops, lefts, tall, wide, mirror, targets = self._upload(
+            torch.from_numpy(facts)
+        ).T
+
+        down = tops[:, None] + torch.arange(boxes[:, 2].max(), device=tops.device)
+        across = lefts[:, None] + torch.arange(boxes[:, 3].max(), device=tops.device)
+        inside = _within(down, heights)[:, :, None] & _within(across, widths)[:, None]
+        wanted = (first[:, None] + down * widths[:, None])[:, :, None] + across[:, None]
+        pixels = self._pixels[wanted * inside] * inside[..., None]
+        if recipe.augment == "crop":
+            height, width = recipe.image_size
+            columns = _resize_rows(pixels.transpose(1, 2), wide, width, recipe.interpolation)
+            pixels = _resize_rows(columns.transpose(1, 2), tall, height, recipe.interpolation).to(torch.uint8)
+        return torch.where(mirror.bool()[:, None, None, None], pixels.flip(2), pixels).contiguous(), targets
+
+
+def _within(positions: Tensor, sides: Tensor) -> Tensor:
+    return (positions >= 0) & (positions < sides[:, None])
+
+
+def _resize_rows(images: Tensor, lengths: Tensor, wanted: int, interpolation: str) -> Tensor:
+    """Each image's first `lengths` rows become `wanted` rows of whole levels, with antialiasing."""
+    sources = torch.arange(images.shape[1], device=images.device)
+    scales = (lengths.double() / wanted)[:, None, None]
+    centres = (torch.arange(wanted, device=images.device)[:, None] + 0.5) * scales
+    far = ((sources + 0.5 - centres) / scales.clamp(min=1)).abs()
+    if interpolation == "bilinear":
+        weights = (1 - far).clamp(min=0)
+    else:  # Keys' cubic with a = -0.5
+        outer = torch.where(far < 2, ((2.5 - 0.5 * far) * far - 4) * far + 2, 0)
+        weights = torch.where(far < 1, (1.5 * far - 2.5) * far * far + 1, outer)
+    weights *= sources < lengths[:, None, None]
+    weights /= weights.sum(2, keepdim=True)
+    # As many binary places as leave the largest weight within an int16.
+    unit = (32767.5 / weights.amax((1, 2), keepdim=True)).log2().ceil().sub(1).exp2()
+    fixed = ((weights.abs() * unit + 0.5).floor() * weights.sign() / unit).float()
+    resized = (fixed @ images.flatten(2).float()).add_(0.5).floor_().clamp_(0, 255)
+    return resized.view(len(images), wanted, *images.shape[2:])

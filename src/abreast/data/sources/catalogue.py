@@ -1,0 +1,150 @@
+"""Which source reads a DATA. A new kind of file is one reader and one line in `FILE_READERS`."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from abreast.data.item import SPLIT_NAMES, Item, Place, Split
+from abreast.data.layout import is_image, read_layout
+from abreast.data.sources import downloads, sql
+from abreast.data.sources.archive import ARCHIVE_NAME, archive_members
+from abreast.data.sources.folder import file_paths
+from abreast.data.sources.json_lines import read_json_lines
+from abreast.data.sources.parquet import read_parquet
+from abreast.data.sources.reading import FileReader, Reading
+from abreast.data.sources.text_table import read_text_table
+from abreast.data.sources.tfrecord import read_tfrecord
+from abreast.data.sources.torch_dataset import read_torch_dataset
+from abreast.data.sources.tree import is_benchmark_file, read_tree
+from abreast.data.user_code import absolute_reference, is_reference
+from abreast.errors import InputError
+
+MAX_SHARDS = 100_000
+
+
+def _read_archive(path: Path, reading: Reading) -> Iterator[Item]:
+    return read_tree(f"{path}/", archive_members(path, reading.tell), reading)
+
+
+# A pattern for the file's name -> its reader. In a folder of several kinds, the first kind is the data.
+FILE_READERS: dict[str, FileReader] = {
+    r".*\.(tfrecords?|tfrec|records?)(-\d+-of-\d+)?(\.(gz|zlib|z))?|[\w-]+-\d+-of-\d+(\.gz)?": read_tfrecord,
+    r".*\.(parquet|pq)": read_parquet,
+    ARCHIVE_NAME: _read_archive,
+    r".*\.(csv|tsv|tab)": read_text_table,
+    r".*\.(jsonl|ndjson)": read_json_lines,
+}
+
+
+def read_source(data: str, reading: Reading, role: str = "data") -> Iterator[Item]:
+    """`role` says whether this is the selection's `data` or its `val`."""
+    path = Path(os.path.abspath(os.path.expanduser(data)))
+    if sql.is_database(data):
+        return sql.read_rows(data, role, reading)
+    if os.path.isdir(path):
+        return _read_folder(path, reading)
+    if os.path.exists(path):
+        return _read_files([path], reading)
+    if is_reference(data):
+        return read_torch_dataset(absolute_reference(data), reading)
+    if data in downloads.KNOWN:
+        return _read_folder(downloads.downloaded(data, reading.tell), reading)
+    if shards := _expand(str(path)):
+        return _read_files(shards, reading)
+    raise InputError(
+        f"{data} does not exist. Give a folder, an archive, a table, records, a database URL, "
+        f"file.py:function, or one of {', '.join(downloads.KNOWN)}."
+    )
+
+
+def lasting_name(data: str) -> str:
+    """A name for `data` that can be stored: it holds no password, and works from any folder."""
+    if sql.is_database(data):
+        return sql.lasting_url(data)
+    if data in downloads.KNOWN and not os.path.exists(data):
+        return data
+    return absolute_reference(data) if is_reference(data) else os.path.abspath(os.path.expanduser(data))
+
+
+def _read_folder(folder: Path, reading: Reading) -> Iterator[Item]:
+    """As images in class folders if it has those; else as the shards or tables in it."""
+    paths = list(file_paths(folder))
+    classes = {label for _, label, _ in read_layout(list(filter(is_image, paths)))} - {""}
+    if len(classes) < 2 and not any(map(is_benchmark_file, paths)):
+        for pattern, reader in FILE_READERS.items():
+            files = [path for path in paths if re.fullmatch(pattern, path.rpartition("/")[2], re.IGNORECASE)]
+            if reader in (read_text_table, read_json_lines) and len(files) > 1:
+                # Beside the tables of the splits there are often others, about something else.
+                if not (of_splits := list(filter(_split_named, files))):
+                    raise InputError(f"{folder} has several tables, such as {files[0]}. Give one as DATA.")
+                files = of_splits
+            if files:
+                return _read_files([folder / file for file in files], reading)
+    root = os.path.join(folder, "")
+    return read_tree(root, _FilesUnder(root, paths), reading)
+
+
+class _FilesUnder(Mapping[str, Place]):
+    """Makes each place when it is asked for: a folder may hold millions."""
+
+    def __init__(self, root: str, paths: Sequence[str]) -> None:
+        self._root, self._paths = root, paths
+
+    def __getitem__(self, path: str) -> Place:
+        return Place(self._root + path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+def _read_files(files: Sequence[Path], reading: Reading) -> Iterator[Item]:
+    """Where the files' names speak of different splits, those are their items' splits."""
+    common = os.path.commonpath(files)
+    splits = [_split_named(os.path.relpath(file, common)) for file in files]
+    for file, split in zip(files, splits, strict=True):
+        try:
+            items = _reader(file)(file, reading)
+            if len(set(splits)) > 1:
+                items = (item if item.split else item._replace(split=split) for item in items)
+            yield from items
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None
+
+
+def _reader(file: Path) -> FileReader:
+    if not file.is_file():
+        raise InputError(f"{file} is not an ordinary file. Save it as one first.")
+    for pattern, reader in FILE_READERS.items():
+        if re.fullmatch(pattern, file.name, re.IGNORECASE):
+            return reader
+    if is_benchmark_file(file.name) or is_image(file.name):
+        raise InputError(f"{file} is only part of a data set. Give the folder that holds all of it.")
+    if file.suffix.lower() == ".txt":
+        return read_text_table
+    raise InputError(
+        f"{file} is not a kind of file that abreast reads: tar, zip, CSV, TSV, JSON Lines, Parquet, TFRecord "
+        "or SQLite, known by the end of its name. Save a spreadsheet as CSV."
+    )
+
+
+def _split_named(path: str) -> Split:
+    words = reversed(re.findall("[a-z]+", path.lower()))
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), Split.UNSAID)
+
+
+def _expand(pattern: str) -> list[Path]:
+    """The files of `shard-*.tar`, or of `shard-{000..127}.tar`, all of which must then exist."""
+    if not (numbers := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", pattern)):
+        return [Path(file) for file in sorted(glob.glob(pattern))]
+    wanted = range(int(numbers[1]), int(numbers[2]) + 1)
+    if len(wanted) > MAX_SHARDS:
+        raise InputError(f"{pattern} names more than the limit of {MAX_SHARDS:,} files.")
+    files = [Path(pattern.replace(numbers[0], str(number).zfill(len(numbers[1])))) for number in wanted]
+    if missing := next((file for file in files if not file.exists()), None):
+        raise InputError(f"{missing} does not exist, but {numbers[0]} includes it.")
+    return files

@@ -1,0 +1,77 @@
+"""One query on a read-only connection."""
+
+import contextlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from abreast.data.passwords import take_password, without_passwords
+from abreast.errors import InputError
+
+Result = tuple[list[str], Iterable[Sequence[Any]]]  # the columns' names, and the rows
+
+_PLAIN = (str, int, float, bytes, type(None))
+
+
+@contextlib.contextmanager
+def query_sqlite(path: Path, query: str) -> Iterator[Result]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. A URL is sqlite:///relative.db or sqlite:////absolute.db.")
+    # In a read-only folder SQLite cannot make the files that it reads a write-ahead log with.
+    frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+    try:
+        uri = f"{path.as_uri()}?mode=ro&immutable={int(frozen)}"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            # ATTACH and VACUUM INTO can write other files, even so.
+            connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+            connection.set_progress_handler(lambda: 0, 100_000)  # lets Ctrl-C through
+            cursor = connection.execute(query)
+            yield [column[0] for column in cursor.description or ()], cursor
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
+            raise KeyboardInterrupt from None
+        raise InputError(f"The query on {path} failed: {error}.") from None
+
+
+@contextlib.contextmanager
+def query_postgres(url: str, query: str) -> Iterator[Result]:
+    missing = InputError("PostgreSQL needs SQLAlchemy and a driver: pip install 'abreast[postgres]'")
+    try:
+        import sqlalchemy
+    except ImportError:
+        raise missing from None
+    rest, password = take_password(url)
+    try:
+        address = sqlalchemy.make_url(rest)
+        address = address.set(
+            drivername=f"postgresql+{address.drivername.partition('+')[2] or 'psycopg'}",
+            password=password and unquote(password),
+        )
+        engine = sqlalchemy.create_engine(
+            address, poolclass=sqlalchemy.NullPool, connect_args={"connect_timeout": 20}
+        )
+        # The rows come through a cursor on the server, which can only be declared for a single query.
+        with engine.connect().execution_options(
+            postgresql_readonly=True, yield_per=1000, no_parameters=True
+        ) as connection:
+            result = connection.exec_driver_sql(query)
+            yield list(result.keys()), ([_storable(value) for value in row] for row in result)
+    except ImportError:
+        raise missing from None
+    except (sqlalchemy.exc.SQLAlchemyError, ValueError) as error:
+        cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
+        raise InputError(f"The query on {without_passwords(url)} failed: {cause}") from None
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str)
+    if isinstance(value, bool):
+        return str(value)
+    return (
+        bytes(value) if isinstance(value, memoryview) else value if isinstance(value, _PLAIN) else str(value)
+    )

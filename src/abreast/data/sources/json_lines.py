@@ -1,0 +1,44 @@
+"""JSON Lines: one object a line."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from abreast.data.item import Item
+from abreast.data.sources.columns import find_columns
+from abreast.data.sources.reading import Reading
+from abreast.data.sources.table import Table, read_table
+from abreast.data.sources.text import encoding_of, lines_of
+from abreast.errors import InputError
+
+HEADER_LINES = 100  # the keys of the first so many are the columns
+
+
+def read_json_lines(path: Path, reading: Reading) -> Iterator[Item]:
+    objects = _objects(path, reading)
+    first = list(itertools.islice(objects, HEADER_LINES))
+    header = list({key: None for _, fields in first for key in fields})
+    columns = find_columns(header, str(path), reading)
+    rows = (
+        (number, [fields.get(key) for key in header]) for number, fields in itertools.chain(first, objects)
+    )
+    return read_table(Table(str(path), "line", path, columns, rows, path.parent), reading)
+
+
+def _objects(path: Path, reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines_of(path, encoding_of(path, reading.tell)), 1):
+        if line.strip():
+            try:
+                fields = json.loads(line.lstrip("\ufeff"))
+            except (ValueError, RecursionError) as error:
+                cause = (
+                    "it is nested too deeply"
+                    if isinstance(error, RecursionError)
+                    else getattr(error, "msg", error)
+                )
+                raise InputError(f"{path}, line {number} is not one JSON object: {cause}.") from None
+            if not isinstance(fields, dict):
+                raise InputError(f"{path}, line {number} is not one JSON object, with a key for each column.")
+            yield number, fields

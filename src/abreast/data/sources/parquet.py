@@ -1,0 +1,57 @@
+"""Parquet, Hugging Face's image data sets included."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from abreast.data.item import Item
+from abreast.data.sources.columns import Columns, class_names, find_columns
+from abreast.data.sources.reading import Reading
+from abreast.data.sources.table import Row, Table, read_table
+from abreast.errors import InputError
+
+MAX_GROUP_BYTES = 4 * 2**30  # unpacked, of one column in one row group, which may be read whole
+_BATCH_BYTES = 16 * 2**20
+
+
+def read_parquet(path: Path, reading: Reading) -> Iterator[Item]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"Reading {path} needs pyarrow: pip install 'abreast[parquet]'") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20) as file:
+            header = file.schema_arrow.names
+            columns = find_columns(header, str(path), reading)
+            names = _hugging_face_names(file.schema_arrow.metadata, header[columns.label])
+            table = Table(str(path), "row", path, columns, _rows(path, file, columns), path.parent, names)
+            yield from read_table(table, reading)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not sound Parquet: {error}") from None
+
+
+def _rows(path: Path, file: Any, columns: Columns) -> Iterator[Row]:
+    header = file.schema_arrow.names
+    needed = {
+        header[n] for n in (columns.image, columns.label, columns.split, columns.group) if n is not None
+    }
+    number = 0
+    for group in range(file.num_row_groups):
+        facts = file.metadata.row_group(group)
+        size = max(facts.column(n).total_uncompressed_size for n in range(facts.num_columns))
+        if size > MAX_GROUP_BYTES:
+            raise InputError(f"{path} has a row group over the limit of 4 GB. Write it with smaller groups.")
+        at_once = min(8192, max(1, _BATCH_BYTES * facts.num_rows // max(1, size)))
+        for batch in file.iter_batches(at_once, [group], list(needed)):
+            cells = [batch[name].to_pylist() if name in needed else [None] * len(batch) for name in header]
+            yield from enumerate(zip(*cells, strict=True), number + 1)
+            number += len(batch)
+
+
+def _hugging_face_names(metadata: dict[bytes, bytes] | None, column: str) -> dict[str, str] | None:
+    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+        features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
+        return class_names(dict(enumerate(features[column]["names"])))
+    return None

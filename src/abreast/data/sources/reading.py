@@ -1,0 +1,18 @@
+"""All that a source is told, and so the whole of their interface: `(what, Reading) -> items`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from abreast.data.item import Item
+from abreast.events import Listener
+from abreast.recipe import Selection
+
+
+@dataclass(frozen=True)
+class Reading:
+    selection: Selection
+    tell: Listener
+
+
+FileReader = Callable[[Path, Reading], Iterator[Item]]

@@ -1,0 +1,198 @@
+"""Rows -> items, the same for every kind of table. An image's cell holds a path, or the image itself."""
+
+import base64
+import binascii
+import functools
+import hashlib
+import itertools
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from abreast.data.decode import MAX_FILE_BYTES, too_large
+from abreast.data.item import Item, Place, Split
+from abreast.data.layout import is_image
+from abreast.data.sources.columns import Columns, label_text, split_of
+from abreast.data.sources.reading import Reading
+from abreast.data.sources.spool import Entry, spooled
+from abreast.errors import InputError
+
+Row = tuple[int, Sequence[Any]]  # its number in messages, and its cells
+
+_SAMPLE = 50  # rows that are tried, to learn what their paths are relative to
+_BASE64_STARTS = ("data:image/", "/9j/", "iVBORw0KGgo", "UklGR")
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: str  # how messages speak of it
+    unit: str  # and of one row: "line", "row" or "record"
+    file: Path
+    columns: Columns
+    rows: Iterator[Row]
+    home: Path  # where to look for its images
+    class_names: Mapping[str, str] | None = None  # by their numbers
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A cell whose image can be read where it lies."""
+
+    place: Place
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Damaged:
+    reason: str
+
+
+def read_table(table: Table, reading: Reading) -> Iterator[Item]:
+    first = list(itertools.islice(table.rows, 1))
+    while first and len(first) < _SAMPLE and not _is_content(_image(first[-1][1][table.columns.image])):
+        if not (more := list(itertools.islice(table.rows, 1))):
+            break
+        first += more
+    cells = [_image(cells[table.columns.image]) for _, cells in first]
+    rows = itertools.chain(first, table.rows)
+    if any(map(_is_content, cells)):
+        return _of_contents(table, rows, reading)
+    return _of_paths(table, rows, *_find_root(table, [_path(cell) for cell in cells if cell], reading))
+
+
+def _image(cell: Any) -> Any:
+    if isinstance(cell, dict):  # Hugging Face's image type
+        return cell.get("bytes") or cell.get("path")
+    return cell
+
+
+def _is_content(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.lstrip().startswith(_BASE64_STARTS) and not is_image(cell.strip())
+    return isinstance(cell, bytes | Stored | Damaged)
+
+
+def _path(cell: Any) -> str:
+    return str(cell).strip().replace("\\", "/").removeprefix("./")
+
+
+def _item_maker(table: Table) -> Callable[[str, Place, int, Any, Any, Any, str], Item]:
+    # A table has few different labels and splits, and may have millions of rows.
+    @functools.lru_cache(maxsize=2**16, typed=True)
+    def label_of(value: Any) -> str:
+        text = label_text(value)
+        if table.class_names is None or text in ("", "-1"):
+            return text if table.class_names is None else ""
+        if text not in table.class_names:
+            raise ValueError(f"the label {text} is not among the {len(table.class_names)} that have names")
+        return table.class_names[text]
+
+    cached_split_of, grouped = functools.lru_cache(split_of), table.columns.group is not None
+
+    def make(name: str, place: Place, number: int, label: Any, split: Any, group: Any, key: str) -> Item:
+        try:
+            label = label_of(label_text(label) if isinstance(label, list | dict) else label)
+            if grouped and not (key := label_text(group)):
+                raise ValueError("its cell in the --group-by column is empty")
+            return Item(
+                name, place, label, Split.UNSAID if split is None else cached_split_of(str(split)), key
+            )
+        except ValueError as error:
+            raise InputError(f"{table.origin}, {table.unit} {number}: {error}.") from None
+
+    return make
+
+
+def _facts(columns: Columns) -> Callable[[Sequence[Any]], tuple[Any, Any, Any]]:
+    label, split, group = columns.label, columns.split, columns.group
+    return lambda cells: (
+        cells[label],
+        None if split is None else cells[split],
+        None if group is None else cells[group],
+    )
+
+
+def _of_paths(table: Table, rows: Iterable[Row], root: str, suffix: str) -> Iterator[Item]:
+    make, facts, column = _item_maker(table), _facts(table.columns), table.columns.image
+    for number, cells in rows:
+        cell = _image(cells[column])
+        path = "" if cell is None else _path(cell)
+        key = path if is_image(path) else path + suffix
+        file = key if key.startswith("/") else root + key
+        if not file.isascii():
+            file, key = _as_on_disk(file), unicodedata.normalize("NFC", key)
+        # Only odd ones are looked for now: a line of totals, say, must not become a class.
+        if not is_image(key) and not os.path.isfile(file):
+            name = f"{table.origin}, {table.unit} {number}"
+            yield Item(
+                name, Place(file), damage=f"{path[:80]!r} is no image file" if path else "it has no image"
+            )
+        else:
+            yield make(file, Place(file), number, *facts(cells), key)
+
+
+def _as_on_disk(file: str) -> str:
+    """macOS spells é as two code points, and other systems as one."""
+    spellings = (file, unicodedata.normalize("NFC", file), unicodedata.normalize("NFD", file))
+    return next(filter(os.path.exists, spellings), file)
+
+
+def _find_root(table: Table, paths: Sequence[str], reading: Reading) -> tuple[str, str]:
+    """The folder, and the suffix for names that have none, with which the most of `paths` exist."""
+    home, given = table.home, reading.selection.image_root
+    near = (home, home / "images", home / table.file.stem, home.parent, home.parent.parent)
+    roots = [
+        os.path.join(os.path.abspath(os.path.expanduser(root)), "") for root in ([given] if given else near)
+    ]
+
+    def found(guess: tuple[str, str]) -> int:
+        names = (path if is_image(path) else path + guess[1] for path in paths)
+        return sum(os.path.isfile(_as_on_disk(os.path.join(guess[0], name))) for name in names)
+
+    best = max(itertools.product(roots, ("", ".jpg", ".png", ".jpeg", ".tif")), key=found)
+    if paths and not found(best):
+        remedy = (
+            "Download them first" if "://" in paths[0] else "Name the folder that has them with --image-root"
+        )
+        raise InputError(
+            f"The images that {table.origin} names cannot be found: "
+            f"{paths[0][:200]!r} is not in {roots[0]}. {remedy}."
+        )
+    return best
+
+
+def _of_contents(table: Table, rows: Iterable[Row], reading: Reading) -> Iterator[Item]:
+    def entries() -> Iterator[Entry]:
+        facts = _facts(table.columns)
+        for number, cells in rows:
+            cell = _content(_image(cells[table.columns.image]))
+            said = [value if isinstance(value, list | dict) else label_text(value) for value in facts(cells)]
+            if isinstance(cell, Damaged):
+                yield (number, said, "", cell.reason), b""
+            else:
+                content, kept = (cell.content, cell.place) if isinstance(cell, Stored) else (cell, cell)
+                yield (number, said, hashlib.sha256(content).hexdigest()[:16], ""), kept
+
+    make, purpose = _item_maker(table), (table.origin, table.columns)
+    for (number, said, key, damage), place in spooled(Place(str(table.file)), purpose, entries, reading.tell):
+        name = f"{table.origin}, {table.unit} {number}"
+        label, split, group = said
+        yield (
+            Item(name, place, damage=damage)
+            if damage
+            else make(name, place, number, label, split, group, key)
+        )
+
+
+def _content(cell: Any) -> bytes | Stored | Damaged:
+    if isinstance(cell, str):
+        try:
+            cell = base64.b64decode("".join(cell.rpartition(",")[2].split()), validate=True)
+        except (binascii.Error, ValueError):
+            return Damaged("other rows hold their images, and this one holds text")
+    if isinstance(cell, bytes) and len(cell) > MAX_FILE_BYTES:
+        return Damaged(str(too_large(len(cell))))
+    return cell if cell and isinstance(cell, bytes | Stored | Damaged) else Damaged("it has no image")

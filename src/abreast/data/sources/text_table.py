@@ -1,0 +1,92 @@
+"""CSV and TSV as people and spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from abreast.data.item import Item
+from abreast.data.layout import is_image
+from abreast.data.sources.columns import Columns, find_columns, names_for, plain_name
+from abreast.data.sources.reading import Reading
+from abreast.data.sources.table import Row, Table, read_table
+from abreast.data.sources.text import MAX_LINE, encoding_of, lines_of
+from abreast.errors import InputError
+
+TITLE_LINES = 50  # the header must be among the first so many
+
+_DELIMITERS = ",;\t|"
+
+
+def read_text_table(path: Path, reading: Reading) -> Iterator[Item]:
+    csv.field_size_limit(MAX_LINE)
+    lines = lines_of(path, encoding_of(path, reading.tell))
+    top = list(itertools.islice(lines, TITLE_LINES))
+    if not any(line.strip() for line in top):
+        raise InputError(f"{path} is empty.")
+    skip, delimiter, header = _find_header(top, reading)
+    columns = find_columns(header, str(path), reading)
+    rows = _rows(path, itertools.chain(top[skip:], lines), skip, delimiter, header, columns)
+    return read_table(Table(str(path), "line", path, columns, rows, path.parent), reading)
+
+
+def _find_header(top: Sequence[str], reading: Reading) -> tuple[int, str, list[str]]:
+    """Lines to skip, delimiter and names: from the first line that names the most of what is needed."""
+    wanted = [set(names_for(role, reading)) for role in ("image", "label")]
+    readings = [
+        (number + 1, delimiter, [cell.strip() for cell in _cells(line[:10_000], delimiter)])
+        for number, line in enumerate(top)
+        for delimiter in _DELIMITERS
+    ]
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
+        names = set(map(plain_name, candidate[2]))
+        return sum(bool(names & usual) for usual in wanted), sum(map(bool, candidate[2]))
+
+    best = max(readings, key=merit)
+    skip, delimiter, cells = next((r for r in readings if len(r[2]) > 1 and is_image(r[2][0])), best)
+    if len(cells) == 2 and is_image(cells[0]) and not any(line.strip() for line in top[: skip - 1]):
+        return skip - 1, delimiter, ["image", "label"]  # no header, and only one way to read it
+    return best
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _rows(
+    path: Path, lines: Iterator[str], skipped: int, delimiter: str, header: list[str], columns: Columns
+) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    width = max(number for number, name in enumerate(header, 1) if name)
+    image, label, image_name = columns.image, columns.label, header[columns.image]
+    number = skipped
+    try:
+        for cells in reader:
+            began, number = number + 1, skipped + reader.line_num
+            if len(cells) < width:
+                cells += [""] * (width - len(cells))
+            elif len(cells) > width and "".join(cells[width:]).strip():
+                raise csv.Error(
+                    f"it has more cells than the header's {width}; put quotes round a cell with {delimiter!r}"
+                )
+            if number > began and ("\n" in cells[label] or not _quotes_close(cells)):
+                raise csv.Error("a quote opens here and swallows the lines that follow; close or remove it")
+            # Blank rows, and the header again where files were joined.
+            if cells[image].strip() in ("", image_name) and (
+                cells[image].strip() or not "".join(cells).strip()
+            ):
+                continue
+            if delimiter != "," and "," in cells[label]:
+                cells[label] = re.sub(r"^\s*(-?\d+),(\d+)\s*$", r"\1.\2", cells[label])
+            yield began, cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {began if number > skipped else skipped + 1}: {error}.") from None
+
+
+def _quotes_close(cells: Sequence[str]) -> bool:
+    """A remark may run over several lines, but a cell with other rows' images in it has lost a quote."""
+    return not any(
+        re.search(r"[\r\n].*\.(jpe?g|png|webp|bmp|tiff?)\b|\n$", cell, re.IGNORECASE) for cell in cells
+    )

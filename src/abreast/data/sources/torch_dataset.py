@@ -1,0 +1,69 @@
+"""The samples of a user's Dataset. Only their labels are listed here; the replicas ask for the images."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from abreast.data.decode import UnreadableError
+from abreast.data.item import Item, Packing, Place
+from abreast.data.sources.columns import class_names, label_text, refuse_groups, split_of
+from abreast.data.sources.reading import Reading
+from abreast.data.user_dataset import datasets, encode, plain, sample_at, target_checksum
+from abreast.errors import InputError
+
+_TRIES = 16
+
+
+def read_torch_dataset(reference: str, reading: Reading) -> Iterator[Item]:
+    refuse_groups(reference, reading)
+    with contextlib.redirect_stdout(sys.stderr):
+        for part, dataset in datasets(reference).items():
+            file = f"{reference}#{part}"
+            names, targets = _names(dataset), _targets(dataset, _try_some(file, len(dataset)))
+            for position in range(len(dataset)):
+                name = f"{reference}, {part} sample {position}".replace("  ", " ")
+                try:
+                    target = sample_at(file, position)[1] if targets is None else plain(targets[position])
+                    place = Place(file, position, 0, Packing.ASKED, target_checksum(target))
+                    label = label_text(target)
+                    yield Item(name, place, names.get(label, label), split_of(part), str(position))
+                except UnreadableError as reason:
+                    yield Item(name, Place(file), damage=str(reason))
+                except ValueError as error:
+                    raise InputError(f"{name}: {error}.") from None
+
+
+def _try_some(file: str, count: int) -> dict[int, Any]:
+    """The targets of a few samples, each of which must come out the same twice."""
+    targets = {}
+    for position in range(0, count, count // _TRIES + 1):
+        with contextlib.suppress(UnreadableError):
+            (image, targets[position]), (again, _) = sample_at(file, position), sample_at(file, position)
+            if encode(image) != encode(again):
+                raise InputError(
+                    f"{file.rpartition('#')[0]} gives another image each time that it is asked. Leave out "
+                    "its random transforms: abreast augments by itself, in a way that can be replayed."
+                )
+    return targets
+
+
+def _targets(dataset: Any, tried: dict[int, Any]) -> Sequence[Any] | None:
+    """All the targets, if the Dataset offers them without loading every image."""
+    for attribute in ("targets", "labels"):
+        with contextlib.suppress(AttributeError, TypeError, LookupError):
+            targets: Sequence[Any] = getattr(dataset, attribute)
+            if len(targets) == len(dataset) and all(
+                plain(targets[n]) == target for n, target in tried.items()
+            ):
+                return targets
+    return None
+
+
+def _names(dataset: Any) -> dict[str, str]:
+    while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
+        dataset = dataset.dataset
+    if getattr(dataset, "target_transform", None):  # then the numbers no longer mean these names
+        return {}
+    names = getattr(dataset, "classes", None)
+    return class_names(dict(enumerate(names))) if isinstance(names, list | tuple) else {}

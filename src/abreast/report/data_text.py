@@ -1,0 +1,48 @@
+"""A data set in words."""
+
+from collections.abc import Iterator, Sequence
+
+from abreast.data.audit import Audit
+from abreast.data.damage import most_damaged
+from abreast.report.text import count
+
+MOST_LISTED = 40
+
+
+def audit_lines(audit: Audit) -> Iterator[str]:
+    yield f"{count(audit.images, 'usable image')} in {len(audit.classes):,} classes"
+    yield "Sizes, as height x width: " + ", ".join(f"{name} {h}x{w}" for name, (h, w) in audit.sizes.items())
+    yield ""
+    yield from _counts(audit)
+    if audit.problems:
+        damaged = sum(problem.reason != "it has no class" for problem in audit.problems)
+        too_many = damaged > most_damaged(audit.images + damaged)
+        yield from ("", f"{count(len(audit.problems), 'image')} left out{', too many to train' * too_many}:")
+        yield from _first([f"  {problem.path}: {problem.reason}" for problem in audit.problems])
+    if audit.duplicates:
+        yield from ("", f"{count(len(audit.duplicates), 'image')} in more than one split or class:")
+        copies = (
+            " = ".join(f"{c.path} ({c.split}, {c.label})" for c in same[:4]) for same in audit.duplicates
+        )
+        yield from _first([f"  {line}" for line in copies])
+    if not audit.problems and not audit.duplicates:
+        yield from ("", "No image is damaged, and none is in more than one split or class.")
+
+
+def _counts(audit: Audit) -> Iterator[str]:
+    labels = list(
+        dict.fromkeys([*audit.classes, *(label for found in audit.counts.values() for label in found)])
+    )
+    width = min(40, max(len(label) for label in (*labels, "class")))
+
+    def line(label: str, cells: Sequence[str]) -> str:
+        return f"  {label[:width]:<{width}}" + "".join(f"{cell:>11}" for cell in cells)
+
+    yield line("class", list(audit.counts))
+    yield from _first([line(x, [f"{found.get(x, 0):,}" for found in audit.counts.values()]) for x in labels])
+    yield line("all", [f"{sum(found.values()):,}" for found in audit.counts.values()])
+
+
+def _first(lines: list[str]) -> list[str]:
+    more = len(lines) - MOST_LISTED
+    return lines[:MOST_LISTED] + [f"  and {more:,} more, which --json lists"] * (more > 0)

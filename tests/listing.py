@@ -1,0 +1,50 @@
+"""What a source gives, in a form that can be compared with another's."""
+
+import hashlib
+
+from abreast.api.drafting import select
+from abreast.data.dataset import for_training
+from abreast.data.decode import decode
+from abreast.events import Note, Problem
+
+
+class Listing:
+    def __init__(self, data, holdout=None, **choices):
+        self.said = []
+        self.selection = select({"data": str(data)} | choices)
+        self.dataset = for_training(self.selection, holdout, self.said.append)
+        self.classes = self.dataset.classes
+
+    @property
+    def train(self):
+        return [self._sample(row) for row in self.dataset.train.array]
+
+    @property
+    def val(self):
+        return [self._sample(row) for row in self.dataset.val.array]
+
+    @property
+    def sides(self):
+        return self.train, self.val
+
+    @property
+    def problems(self):
+        return [f"{event.path}: {event.reason}" for event in self.said if isinstance(event, Problem)]
+
+    @property
+    def notes(self):
+        return [event.text for event in self.said if isinstance(event, Note)]
+
+    def _sample(self, row):
+        pixels = decode(self.dataset.index.read(row))
+        return self.classes[self.dataset.targets.array[row]], fingerprint(pixels)
+
+
+def fingerprint(pixels):
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:12]
+
+
+def rows_of(folder):
+    """Path, label and split of each image in a folder with splits."""
+    paths = sorted(path.relative_to(folder) for path in folder.rglob("*.png"))
+    return [(path.as_posix(), path.parts[1], path.parts[0]) for path in paths]

@@ -1,0 +1,187 @@
+"""Archives and shards give what the same files give in a folder."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import train
+from listing import Listing, rows_of
+
+from abreast.data.decode import MAX_FILE_BYTES, UnreadableError
+from abreast.data.sources import spool
+from abreast.errors import InputError
+from abreast.hardware.cache_folder import cache_folder
+
+
+def tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return Path(path)
+
+
+@pytest.fixture
+def members(colours):
+    """In no useful order, under a top folder, and with what macOS adds."""
+    images = {f"./top/{path}": (colours / path).read_bytes() for path, _, _ in reversed(rows_of(colours))}
+    return images | {
+        "__MACOSX/top/train/red/._0.png": b"x",
+        "top/train/red/.hidden.png": b"x",
+        "top/LICENSE": b"x",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("a.tar", "w"),
+        ("a.TGZ", "w:gz"),
+        ("a.tar.bz2", "w:bz2"),
+        ("a.tar.xz", "w:xz"),
+        ("really_gzip.tar", "w:gz"),
+    ],
+)
+def test_tars(members, clean, name, mode):
+    assert Listing(tar(name, members, mode)).sides == clean
+    assert os.listdir() == [name]
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("slash", ["/", "\\"])
+def test_zips(members, clean, method, slash):
+    with zipfile.ZipFile("a.zip", "w", method) as archive:
+        for name, content in members.items():
+            archive.writestr(name.replace("/", slash), content)
+    assert Listing("a.zip").sides == clean
+
+
+def test_a_run_from_an_archive_is_the_run_from_the_folder(members, colours):
+    for run, data in (("folder", colours), ("archive", tar("a.tgz", members, "w:gz"))):
+        train(data, run, "--model smallnet --steps 3 --exact")
+    assert Path("archive/model.safetensors").read_bytes() == Path("folder/model.safetensors").read_bytes()
+
+
+def test_a_plain_tar_is_read_in_place_and_a_compressed_one_streamed_once(
+    members, clean, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("ABREAST_CACHE", str(tmp_path / "cache"))
+
+    def spools():
+        return {
+            (file.name, file.stat().st_ino): file.stat().st_size for file in cache_folder("spools").iterdir()
+        }
+
+    images = sum(map(len, members.values()))
+    Listing(tar("a.tar", members))
+    assert sum(spools().values()) < images / 20
+    Listing(tar("a.tgz", members, "w:gz"))
+    first = spools()
+    assert sum(first.values()) > images
+    assert Listing("a.tgz").sides == clean
+    assert spools() == first
+
+
+def test_a_changed_archive_is_never_read_from_the_cache(members):
+    before = tar("a.tar", members).stat()
+    assert "red" in Listing("a.tar").classes
+    tar("a.tar", {name.replace("red", "tan"): content for name, content in members.items()})
+    os.utime("a.tar", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert Path("a.tar").stat().st_size == before.st_size
+    assert Listing("a.tar").classes == ("blue", "green", "tan")
+
+
+def test_old_spools_make_room(members, monkeypatch, tmp_path):
+    monkeypatch.setenv("ABREAST_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(spool, "BUDGET", 1500)
+    for age, name in enumerate(("newer", "older", "dead.partial")):
+        (cache_folder("spools") / name).write_bytes(bytes(1000))
+        os.utime(cache_folder("spools") / name, (0, 1000 - age))
+    Listing(tar("a.tar", members))
+    assert {"newer", "older", "dead.partial"} & set(os.listdir(cache_folder("spools"))) == {"newer"}
+
+
+@pytest.mark.parametrize("sidecar", ["cls", "json"])
+@pytest.mark.parametrize("data", ["shards", "shards/*.tar"])
+def test_webdataset_shards(colours, clean, sidecar, data):
+    Path("shards").mkdir()
+    rows = rows_of(colours)
+    for shard, part in {"train-000": rows[:25], "train-001": rows[25:60], "val-000": rows[60:]}.items():
+        files = {}
+        for number, (path, label, _) in enumerate(part):
+            files[f"{number:04}.rgb.png"] = (colours / path).read_bytes()
+            files[f"{number:04}.{sidecar}"] = (
+                f"{label}\n" if sidecar == "cls" else json.dumps({"label": label})
+            ).encode()
+        tar(f"shards/{shard}.tar", files)
+    assert Listing(data).sides == clean
+    assert Listing("shards/train-{000..001}.tar", val="shards/val-000.tar").sides == clean
+    with pytest.raises(InputError, match=r"train-002\.tar does not exist"):
+        Listing("shards/train-{000..002}.tar")
+
+
+def test_names_and_links_lead_nowhere_outside(members, colours, tmp_path):
+    image = (colours / "val/red/0.png").read_bytes()
+    Path("inner").mkdir()
+    with tarfile.open("inner/a.tgz", "w:gz") as archive:
+        for name in ("../../a/1.png", f"/b/{tmp_path.name}.png"):
+            member = tarfile.TarInfo(name)
+            member.size = len(image)
+            archive.addfile(member, io.BytesIO(image))
+        for name, target in (
+            ("b/inside.png", "../a/1.png"),
+            ("b/outside.png", str(colours / "val/red/0.png")),
+        ):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            archive.addfile(link)
+    index = Listing("inner/a.tgz", holdout=0).dataset.index
+    assert [index.read(row) for row in range(4)] == [image, image, b"", image]
+    assert [path.name for path in tmp_path.rglob("*")] == ["inner", "a.tgz"]
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("fault", ["cut within a member", "cut between members", "a damaged header"])
+def test_a_damaged_tar_is_not_taken_for_a_short_one(members, mode, fault):
+    content = tar("a.tar", members).read_bytes()
+    with tarfile.open("a.tar") as archive:
+        at = archive.getmembers()[70].offset
+    content = {
+        "cut within a member": content[: at + 700],
+        "cut between members": content[:at],
+        "a damaged header": content[:at] + b"junk" + content[at + 4 :],
+    }[fault]
+    Path("a.tar").write_bytes(gzip.compress(content) if mode == "w:gz" else content)
+    with pytest.raises(InputError, match="damaged or cut short"):
+        Listing("a.tar")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(tarfile.REGTYPE, "over the limit of 256 MB"), (tarfile.GNUTYPE_LONGNAME, "limit of 1 MB")],
+)
+def test_a_huge_member_is_refused_from_its_header_alone(kind, message):
+    member = tarfile.TarInfo("a/huge.png")
+    member.size, member.type = 2**32, kind
+    Path("a.tgz").write_bytes(gzip.compress(member.tobuf() + bytes(20000)))
+    with pytest.raises(InputError, match=message):
+        Listing("a.tgz")
+
+
+def test_a_zips_faults_are_those_of_one_image(colours):
+    shutil.make_archive("a", "zip", colours / "train")
+    with zipfile.ZipFile("a.zip", "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("red/y.png", bytes(MAX_FILE_BYTES + 1))
+        archive.writestr("red/z.png", b"before", zipfile.ZIP_STORED)
+    Path("a.zip").write_bytes(Path("a.zip").read_bytes().replace(b"before", b"after!"))
+    index = Listing("a.zip").dataset.index
+    for row, reason in ((60, "over the limit"), (61, "checksum")):
+        with pytest.raises(UnreadableError, match=reason):
+            index.read(row)
