@@ -1,4 +1,4 @@
-"""Input speed on one core: files -> augmented, normalised batches, beside torchvision's and timm's loaders."""
+"""Input speed on one core, from files to normalised batches, beside torchvision's and timm's loaders."""
 
 import argparse
 import os
@@ -111,11 +111,11 @@ def main():
         for column, (epoch, target) in enumerate(zip(("first epoch", "later epochs"), targets, strict=True)):
             medians = {}
             for loader, runs in found.items():
-                speeds = [run[column] for run in runs]
+                # The peers keep nothing, so their first epoch is slower only from warming up.
+                speeds = [run[column] if loader == "abreast" else max(run) for run in runs]
                 medians[loader] = statistics.median(speeds)
-                print(
-                    f"  {epoch:<13} {loader:<12} {medians[loader]:9,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
-                )
+                spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
+                print(f"  {epoch:<13} {loader:<12} {medians[loader]:9,.0f} ({spread})")
             ratio = medians["abreast"] / medians["torchvision"]
             met &= ratio >= (target or 0)
             print(f"  {ratio:.1f} times torchvision" + f"; the target is {target}" * bool(target), flush=True)

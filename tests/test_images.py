@@ -101,9 +101,11 @@ def test_damage(content, reason):
 def test_files_from_the_wild(shared):
     images = {path.name: decode(path.read_bytes()) for path in (shared / "formats/images").rglob("*.*")}
     assert len(images) == 23
-    assert all(
-        pixels.dtype == np.uint8 and pixels.shape[2] == 3 and pixels.std() > 5 for pixels in images.values()
-    )
+    assert all(pixels.dtype == np.uint8 and pixels.shape[2] == 3 for pixels in images.values())
+    # Its values run from 291 to 694: a dim picture from a 12-bit sensor.
+    dim = images.pop("gray16.tif")
+    assert (dim.min(), dim.max()) == (18, 43)
+    assert all(pixels.std() > 20 for pixels in images.values())
     assert distance(images["cmyk.jpg"], images["cmyk_as_rgb.jpg"]) < 10
     for orientation in range(2, 9):
         assert distance(images[f"Landscape_{orientation}.jpg"], images["Landscape_1.jpg"]) < 10

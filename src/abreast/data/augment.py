@@ -30,6 +30,8 @@ def resize(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
 def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
     """The unaugmented image: its middle, at the model's size."""
     height, width = pixels.shape[:2]
+    if (height, width) == recipe.image_size and recipe.centre == 1:
+        return pixels
     scales = [side / wanted for side, wanted in zip((height, width), recipe.image_size, strict=True)]
     if recipe.fit == "crop":
         scales = [min(scales)] * 2

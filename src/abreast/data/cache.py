@@ -12,12 +12,12 @@ import os
 import platform
 import shutil
 import threading
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -129,12 +129,12 @@ class ImageCache:
         if at < entries.shape[1] and entries[0, at] == key:
             _, checksum, *place = entries[:, at].tolist()
             pixels = self._view(*place)
-            if pixels is not None and zlib.crc32(pixels.data, salt) == checksum:
+            if pixels is not None and google_crc32c.extend(salt, pixels.tobytes()) == checksum:
                 self._places[row] = place
                 return pixels
         pixels = make()
         if not self._full:
-            self._add(row, key, zlib.crc32(pixels.data, salt), pixels)
+            self._add(row, key, google_crc32c.extend(salt, pixels.tobytes()), pixels)
         return pixels
 
     def _add(self, row: int, key: int, checksum: int, pixels: Pixels) -> None:

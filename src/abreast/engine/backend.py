@@ -11,6 +11,7 @@ from abreast.plan import Plan
 from abreast.recipe import Recipe
 
 _LOW_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_VALUES_IN_CACHE = 2**17
 
 
 class Backend:
@@ -40,8 +41,16 @@ class Backend:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 images x height x width x 3 -> what a model takes."""
-        values = pixels.flatten(2).to(self.dtype).mul_(self._scale).add_(self._shift)
+        values = self._scaled(pixels.reshape(-1, len(self._scale)))
         return values.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        """In pieces that are still in the processor's cache for the second pass."""
+        values = torch.empty_like(rows, dtype=self.dtype)
+        size = -(-_VALUES_IN_CACHE * torch.get_num_threads() // rows.shape[1])
+        for piece, source in zip(values.split(size), rows.split(size), strict=True):
+            torch.addcmul(self._shift, piece.copy_(source), self._scale, out=piece)
+        return values
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

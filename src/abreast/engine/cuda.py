@@ -39,6 +39,9 @@ class CudaBackend(Backend):
         super().__init__(device, plan, recipe)
         self._uploads = torch.cuda.Stream(device)
 
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return torch.addcmul(self._shift, rows.to(self.dtype), self._scale)
+
     def seed(self, seed: int) -> None:
         super().seed(seed)
         torch.cuda.default_generators[self.device.index].manual_seed(seed)
