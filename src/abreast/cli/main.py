@@ -7,13 +7,20 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import data, demo, evaluate, predict, train
+from abreast.cli import data, demo, devices, evaluate, predict, train
 from abreast.cli.flags import Parser
 from abreast.data.passwords import without_passwords
 from abreast.errors import InputError, RunError, did_you_mean
 from abreast.report.text import printable
 
-COMMANDS = {"demo": demo, "train": train, "data": data, "eval": evaluate, "predict": predict}
+COMMANDS = {
+    "demo": demo,
+    "train": train,
+    "data": data,
+    "eval": evaluate,
+    "predict": predict,
+    "devices": devices,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,6 +1,8 @@
 """The cores, memory and GPUs that this process may use."""
 
 import os
+import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,7 @@ class Machine:
     quota: float | None
     memory: int
     gpus: tuple[Gpu, ...] = ()
+    processor: str = ""
     fast_bf16: bool = False  # on the CPU
     fast_winograd: bool = False
 
@@ -36,7 +39,7 @@ def this_machine(root: Path = Path("/")) -> Machine:
     """All but what only torch can tell: a replica adds the GPUs and what is fast here."""
     installed = psutil.virtual_memory().total
     memory = min(installed, cgroups.memory_limit(root) or installed)
-    return Machine(_physical_cores(root), cgroups.cpu_quota(root), memory)
+    return Machine(_physical_cores(root), cgroups.cpu_quota(root), memory, processor=_processor_name())
 
 
 def has_bf16_instructions() -> bool:
@@ -46,6 +49,14 @@ def has_bf16_instructions() -> bool:
     except OSError:
         return False
     return bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
+
+
+def _processor_name() -> str:
+    try:
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    except OSError:
+        name = None
+    return name[1] if name else platform.machine()
 
 
 def _physical_cores(root: Path) -> tuple[tuple[int, ...], ...]:

@@ -1,5 +1,9 @@
 """A run in words."""
 
+import textwrap
+from collections.abc import Sequence
+
+from abreast.diagnosis.finding import Finding
 from abreast.events import Finished, Metrics, Started
 from abreast.ledger import Ledger
 from abreast.plan import Plan
@@ -83,6 +87,28 @@ def ledger_lines(ledger: Ledger) -> list[str]:
         f"  {name:<10} {seconds:>8,.1f} s {_share_text(seconds / total)} {meaning}"
         for name, seconds, meaning in rows
     ]
+
+
+def finding_lines(findings: Sequence[Finding]) -> list[str]:
+    lines = []
+    for number, finding in enumerate(findings, 1):
+        gains = [f"predicted {finding.gain:.2f}x"] if finding.gain else []
+        gains += [f"measured {finding.measured:.2f}x"] if finding.measured else []
+        gains += ["changes the result"] * finding.changes_recipe
+        lines += wrapped(finding.text, f"{number}. ", "   ")
+        lines += wrapped(finding.remedy + f"  ({', '.join(gains)})" * bool(gains), "   -> ", "      ")
+    return lines
+
+
+def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
+    return textwrap.wrap(
+        text,
+        100,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _share_text(share: float) -> str:

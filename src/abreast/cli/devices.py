@@ -1,0 +1,61 @@
+"""Show what devices there are and who uses them, or explain saved nvidia-smi output."""
+
+import argparse
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from abreast import api
+from abreast.cli.flags import Parser, print_json
+from abreast.diagnosis.cards import DeviceReport
+from abreast.errors import InputError
+from abreast.report.devices_text import device_lines
+from abreast.report.text import printable
+
+WATCH_SECONDS = 1.0
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--watch", action="store_true", help="look again every second, until Ctrl-C")
+    parser.add_argument(
+        "--from",
+        dest="saved",
+        action="extend",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="output of nvidia-smi: alone, or with dmon, topo -m, topo -p2p r or -q -x",
+    )
+    parser.add_json()
+
+
+def run(values: argparse.Namespace) -> None:
+    if values.watch and (values.saved or values.json):
+        raise InputError("--watch shows this machine as it changes. Leave out --from and --json.")
+    while True:
+        report = api.look_at_devices(values.saved or ())
+        if values.json:
+            print_json(_document(report))
+        else:
+            if values.watch:
+                Console().clear()  # on a terminal; anywhere else the looks follow each other
+            print(*map(printable, device_lines(report)), sep="\n", flush=True)
+        if not values.watch:
+            return
+        time.sleep(WATCH_SECONDS)
+
+
+def _document(report: DeviceReport) -> dict[str, Any]:
+    devices = [
+        dataclasses.asdict(card) | {"kind": "gpu", "name": card.name or f"GPU {card.index}"}
+        for card in report.cards
+    ]
+    if machine := report.machine:
+        cpu = {"cores": len(machine.cores), "quota": machine.quota, "memory": machine.memory}
+        users = [dataclasses.asdict(user) for user in report.processor_users]
+        devices.insert(0, {"kind": "cpu", "name": machine.processor or "CPU", **cpu, "users": users})
+    findings = [{"phase": f.phase, "text": f.text, "remedy": f.remedy} for f in report.findings]
+    return {"devices": devices, "findings": findings}

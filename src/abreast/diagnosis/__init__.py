@@ -1,0 +1,1 @@
+"""Measurements and hardware facts -> findings. All of it is pure functions."""
