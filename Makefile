@@ -1,4 +1,5 @@
 PYTHON ?= python3
+BENCH ?= training
 BIN := .venv/bin
 READY := .venv/ready
 
@@ -17,7 +18,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python benchmarks/training.py $(ARGS)
+	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

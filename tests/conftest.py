@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import colour_folder, train
+from helpers import Background, colour_folder, train
 from listing import Listing
 
 
@@ -18,6 +18,7 @@ def pytest_collection_modifyitems(items):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ABREAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # the tests start Python a thousand times
         yield
 
 
@@ -63,3 +64,18 @@ def finished(colours, tmp_path_factory):
 def clean(colours):
     """What the colours hold when they are read as a folder."""
     return Listing(colours).sides
+
+
+@pytest.fixture
+def background():
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Background(arguments, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        if command.process.poll() is None:
+            command.process.kill()
+        command.process.wait()

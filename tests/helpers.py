@@ -5,10 +5,12 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import safetensors.torch
 from PIL import Image
 
@@ -43,10 +45,14 @@ def refusal(*arguments, status=2, **options):
     return result.stderr.splitlines()[-1]
 
 
+def nets_flags(flags):
+    """In them, `nets:name` is a model in nets.py."""
+    return [word.replace("nets:", f"{NETS}:") for word in shlex.split(flags)]
+
+
 def train_arguments(data, run, flags):
-    """On the CPU unless `flags` says otherwise. In them, `nets:name` is a model in nets.py."""
-    flags = [word.replace("nets:", f"{NETS}:") for word in shlex.split(flags)]
-    return ["train", str(data), "--run", str(run), "--devices", "cpu", *flags]
+    """On the CPU and without trials, unless `flags` says otherwise."""
+    return ["train", str(data), "--run", str(run), "--devices", "cpu", "--no-tune", *nets_flags(flags)]
 
 
 def train(data, run, flags, **options):
@@ -58,7 +64,8 @@ def weights(run):
 
 
 def events(run, kind):
-    lines = Path(run, "events.jsonl").read_text().splitlines()
+    path = Path(run, "events.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
@@ -97,3 +104,54 @@ def numbered_folder(folder, numbers):
 
 
 SPY = "--model nets:spy --image-size 8 --mean 0 --std 1 --augment none"
+
+
+class Background:
+    """A command that goes on while the test does things to it."""
+
+    def __init__(self, arguments, env=None, prefix=(), command=COMMAND):
+        self.process = psutil.Popen(
+            [*prefix, *command, *map(str, arguments)],
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self._lines = []
+        self._reader = threading.Thread(target=self._lines.extend, args=(self.process.stderr,), daemon=True)
+        self._reader.start()
+
+    @property
+    def said(self):
+        return "".join(self._lines)
+
+    def until(self, condition):
+        wait_until(lambda: condition() or self.process.poll() is not None, 180)
+        assert condition(), self.said
+
+    def replica(self, place):
+        return next(
+            p
+            for p in self.process.children(recursive=True)
+            if p.cmdline()[-2:] == ["abreast.engine.replica", str(place)]
+        )
+
+    def ends_with(self, status, seconds=180):
+        """Its stdout. Its pipes close only when every process that it has started is gone."""
+        self._reader.join(seconds)
+        assert not self._reader.is_alive(), self.said
+        assert self.process.wait() == status, self.said
+        assert "Traceback" not in self.said
+        return self.process.stdout.read()
+
+
+def checkpoint_steps(run):
+    return sorted(int(path.name.split("-")[1]) for path in Path(run).glob("checkpoints/*.safetensors"))
+
+
+def model_bytes(run):
+    return Path(run, "model.safetensors").read_bytes()
+
+
+def notes(run):
+    return " ".join(event["text"] for event in events(run, "note"))

@@ -53,6 +53,10 @@ def normed(classes):
     )
 
 
+def dropping(classes):
+    return nn.Sequential(nn.Dropout(0.3), nn.Flatten(), nn.Linear(3 * 8 * 8, classes))
+
+
 def norm_of_vectors(classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(3), nn.Linear(3, classes))
 
@@ -77,8 +81,32 @@ def wrong_shape(classes):
     return plain(classes + 1)
 
 
+def rank():
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+class Spoiler(nn.Module):
+    """On replica 1, makes NaN of the slices whose numbers are in $NAN_AT."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return (
+            x * float("nan")
+            if self.training and rank() and str(self.calls) in os.environ["NAN_AT"].split()
+            else x
+        )
+
+
+def sometimes_nan(classes):
+    return nn.Sequential(Spoiler(), normed(classes))
+
+
 class Spy(nn.Linear):
     """Records each call on real images in the folder $SPY. $SPY_DOES is run in every training call."""
+
+    calls = 0
 
     def forward(self, x):
         if x.min() >= 0 and "SPY" in os.environ:
@@ -99,8 +127,9 @@ class Spy(nn.Linear):
             with Path(os.environ["SPY"], str(os.getpid())).open("a") as file:
                 print(json.dumps(record), file=file)
             if self.training:
-                rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-                exec(os.environ.get("SPY_DOES", ""), {"rank": rank, "time": time, "torch": torch})
+                self.calls += 1
+                names = {"rank": rank(), "calls": self.calls, "x": x, "os": os, "time": time, "torch": torch}
+                exec(os.environ.get("SPY_DOES", ""), names)
         return super().forward(x.mean((2, 3)))
 
 

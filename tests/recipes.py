@@ -1,7 +1,26 @@
+"""Recipes, machines and measurements to plan and diagnose with."""
+
+import dataclasses
+
+from abreast.api.planning import Planned
 from abreast.data.survey import DataFacts
+from abreast.diagnosis.observed import Observed
+from abreast.events import Accounted
+from abreast.hardware.cards import Card
+from abreast.hardware.machine import Gpu, Machine
+from abreast.ledger import stepping_seconds
 from abreast.models.facts import ModelFacts
+from abreast.plan import Pins, equal_shares
+from abreast.planner.choose import choose_plan
+from abreast.planner.devices import select_devices
+from abreast.planner.draft import Draft
 from abreast.recipe import Recipe
 from abreast.tasks.defaults import with_defaults
+
+MB, GB = 2**20, 2**30
+RESNET = ModelFacts(
+    {}, True, 100 * MB, 85 * MB, True, False, True, True, trained_bytes=100 * MB, operations=25 * 10**9
+)
 
 
 def recipe(**choices):
@@ -9,3 +28,30 @@ def recipe(**choices):
     model = ModelFacts({"image_size": (16, 16)}, False, 1, 1, False, False, True)
     given = {"data": "data", "model": "net", "holdout": 0.0, "slice_size": 1} | choices
     return Recipe(**with_defaults(given, DataFacts(100, 0, 32), model))
+
+
+def machine(cores=8, gpus=0, quota=None, capability=(8, 0), name="A100", lanes=None, **more):
+    cards = [Card(n, name, lanes=width, most_lanes=width) for n, width in enumerate(lanes or [16] * gpus)]
+    found = tuple(Gpu(card.index, name, 40 * GB, capability, card) for card in cards)
+    return Machine(tuple((n, n + cores) for n in range(cores)), quota, 256 * GB, found, **more)
+
+
+def draft(where, images=3000, val_images=0, **choices):
+    return Draft(
+        recipe(**choices),
+        None,
+        DataFacts(images, val_images, 300),
+        RESNET,
+        where,
+        select_devices("auto", where),
+    )
+
+
+def observed(books, gpus=0, cores=32, lanes=None, images=3000, cache=True, loader_threads=0, **choices):
+    steps = round(sum(each.images for each in books) / choices["batch_size"])
+    work = draft(machine(cores, gpus, lanes=lanes), steps=steps, **choices)
+    plan = choose_plan(Pins(replicas=len(books)), work.machine, work.devices, RESNET, len(books))
+    plan = dataclasses.replace(plan, cache=cache, loader_threads=loader_threads)
+    speed = steps * work.recipe.batch_size / stepping_seconds(books[0].ledger)
+    accounted = Accounted(steps, equal_shares(len(work.recipe.slices), len(books)), tuple(books), speed)
+    return Observed(work.recipe, Planned(plan).record(Pins(), work), accounted, images)

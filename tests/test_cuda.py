@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SPY, answer, numbered_folder, train, weights
+from helpers import SPY, answer, events, numbered_folder, train, train_arguments, weights
 from test_one_result import EVERYTHING, assert_close
+from test_survival import cut_short
+
+from abreast.hardware.nvml import live_cards
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +23,37 @@ def on_the_cpu(colours, tmp_path_factory):
 def test_a_gpu_agrees_with_the_cpu(colours, on_the_cpu, replicas, precision, tolerance):
     train(colours, "run", f"{EVERYTHING} --devices cuda --replicas {replicas} --precision {precision}")
     assert_close("run", on_the_cpu["run"], tolerance)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tolerance"), [("--exchange host", 1e-4), ("--bf16-gradients", 2e-2), ("--tune", 1e-4)]
+)
+def test_the_other_exchanges_and_the_trials(colours, on_the_cpu, flags, tolerance):
+    train(colours, "run", f"{EVERYTHING} --devices cuda --replicas 2 --precision fp32 {flags}")
+    assert_close("run", on_the_cpu["run"], tolerance)
+
+
+def test_a_run_moves_from_the_cpu_to_a_gpu(colours, on_the_cpu):
+    train(colours, "cpu", f"{EVERYTHING} --precision fp32 --save-every 2 --keep 9")
+    cut_short("cpu", "run", 2)
+    answer("resume", "run", "--devices", "cuda")
+    assert_close("run", on_the_cpu["run"], 1e-4)
+
+
+def test_a_fused_optimizer_skips_a_step_that_is_no_number(colours):
+    flags = "--model nets:sometimes_nan --image-size 16 --batch-size 8 --slice-size 4 --steps 12 --replicas 2"
+    train(colours, "run", f"{flags} --devices cuda --no-rebalance", env={"NAN_AT": "3"})
+    assert all(tensor.isfinite().all() for tensor in weights("run").values())
+
+
+def test_each_replica_has_a_context_on_its_own_gpu_only(colours, background):
+    def contexts():
+        return sum(len(card.users or ()) for card in live_cards())
+
+    before, count = contexts(), torch.cuda.device_count()
+    flags = f"--model smallnet --devices cuda --steps 9999999 --slice-size 4 --batch-size {4 * count}"
+    background(*train_arguments(colours, "run", flags)).until(lambda: events("run", "accounted"))
+    assert contexts() - before == count
 
 
 def test_exact_gives_the_same_bytes(colours):

@@ -46,7 +46,8 @@ def test_a_split_backbone_is_folded_and_leaves_the_model_alone(name):
         model(images)  # so that the running statistics are not the identity
     before = copy.deepcopy(model.state_dict())
     freeze(model, "backbone", images[:2])
-    backbone, head = split_off_backbone(model, images[:2])
+    backbone = split_off_backbone(model, images[:2])
+    head = backbone.head_of(model)
     assert not any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
     assert not backbone(images).requires_grad
     torch.testing.assert_close(head(backbone(images)), model(images), atol=1e-4, rtol=1e-3)

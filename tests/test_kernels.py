@@ -12,6 +12,7 @@ from abreast.engine.backend import Backend
 from abreast.engine.randomness import PortableDraws
 from abreast.models import winograd
 from abreast.models.small import CifarNet, ResponseNorm
+from abreast.optim.optimizers import OPTIMIZERS, Optimizer, Piece
 
 CPU = torch.device("cpu")
 
@@ -91,3 +92,27 @@ def test_portable_random_layers_keep_their_meaning(draws):
     assert noise.dtype == torch.float64
     found = [x.item() for x in (dropped.mean(), channels.mean(), noise.mean(), noise.std())]
     assert found == pytest.approx([1, 1, 0, 1], abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("sgd", lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, weight_decay=0.01)),
+        ("adamw", lambda weights: torch.optim.AdamW(weights, 0.1, weight_decay=0.01)),
+        ("rmsprop", lambda weights: torch.optim.RMSprop(weights, 0.1, 0.9, 1e-3, 0.01, momentum=0.9)),
+    ],
+)
+def test_each_update_rule_is_torchs_and_a_skipped_step_leaves_no_trace(name, plain):
+    theirs = torch.randn(5, 7, requires_grad=True)
+    ours, theirs.grad = theirs.detach().clone(), torch.zeros(5, 7)
+    slots = [torch.zeros(5, 7) for _ in OPTIMIZERS[name].slots]
+    optimizer = Optimizer(
+        [Piece(ours, theirs.grad, slots, True)], recipe(optimizer=name, weight_decay=0.01), 0
+    )
+    reference = plain([theirs])
+    for step in range(5):
+        theirs.grad.normal_()
+        optimizer.step(0.1, skip=torch.tensor(step == 2))
+        if step != 2:
+            reference.step()
+    torch.testing.assert_close(ours, theirs.detach())

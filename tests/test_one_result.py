@@ -39,6 +39,7 @@ def plainest(colours, tmp_path_factory):
         "--replicas 2",
         "--replicas 3 --no-winograd",
         "--replicas 3 --exchange all-reduce",
+        "--replicas 3 --exchange host",
     ],
 )
 def test_any_plan_agrees_within_rounding(colours, plainest, plan):
@@ -52,7 +53,7 @@ def test_any_plan_agrees_within_rounding(colours, plainest, plan):
     assert [e["loss"] for e in ours] == pytest.approx([e["loss"] for e in theirs], abs=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32 --bf16-gradients"])
 def test_lower_precision_differs_but_follows(colours, plainest, precision):
     train(colours, "run", f"{EVERYTHING} --precision {precision} --replicas 2")
     assert_close("run", plainest["run"], 2e-2)

@@ -5,26 +5,17 @@ import os
 import sys
 
 import pytest
-from recipes import recipe
+from recipes import GB, RESNET, draft, machine, recipe
 
+from abreast.engine.causes import explain
 from abreast.errors import InputError
 from abreast.hardware import cgroups
-from abreast.hardware.machine import Gpu, Machine, this_machine
-from abreast.models.facts import ModelFacts
+from abreast.hardware.cards import Card, User
+from abreast.hardware.machine import Gpu, this_machine
 from abreast.plan import Pins
-from abreast.planner.choose import choose_plan
-from abreast.planner.devices import select_devices
+from abreast.planner.choose import choose_plan, with_scorer
+from abreast.planner.devices import select_devices, without_full_gpus
 from abreast.planner.slicing import default_slice_size, slice_advice
-
-GB = 2**30
-RESNET = ModelFacts(
-    {}, True, 100 * 2**20, 85 * 2**20, live_norm=True, needs_pairs=False, takes_channels_last=True
-)
-
-
-def machine(cores=8, gpus=0, quota=None, capability=(8, 0), name="A100", **more):
-    cards = tuple(Gpu(n, name, 40 * GB, capability) for n in range(gpus))
-    return Machine(tuple((n, n + cores) for n in range(cores)), quota, 256 * GB, cards, **more)
 
 
 def plan(where, pieces, **pins):
@@ -84,7 +75,7 @@ def test_gpus_without_a_slice_are_left_alone_and_the_remedy_is_named():
     ("where", "precision"),
     [
         (machine(), "fp32"),
-        (machine(fast_bf16=True), "bf16"),
+        (machine(bf16=True), "bf16"),
         (machine(gpus=1), "bf16"),
         (machine(gpus=1, capability=(7, 0)), "fp16"),
         (machine(gpus=1, capability=(7, 5), name="GeForce GTX 1650"), "fp32"),
@@ -118,3 +109,64 @@ def test_the_default_slice(batch, live_norm, size):
 def test_impossible_pins(gpus, pins, message):
     with pytest.raises(InputError, match=message):
         plan(machine(gpus=gpus), 2, **pins)
+
+
+def test_unlike_gpus_get_several_slices_each():
+    where = machine(gpus=2)
+    where = dataclasses.replace(where, gpus=(where.gpus[0], dataclasses.replace(where.gpus[1], name="T4")))
+    assert default_slice_size(192, RESNET, select_devices("auto", where)) == 32
+
+
+def test_a_gpu_that_has_no_slice_scores_unless_the_training_needs_the_score():
+    def scorer(gpus, **choices):
+        work = draft(machine(gpus=gpus), val_images=5000, batch_size=32, slice_size=16, **choices)
+        return with_scorer(plan(work.machine, 2), Pins(), work).scorer
+
+    assert (scorer(3), scorer(2), scorer(3, patience=2)) == ("cuda:2", "", "")
+
+
+FULL = Card(1, memory=40 * GB, memory_used=39 * GB, users=(User(97860, "python render.py", 39 * GB),))
+
+
+def test_a_gpu_that_another_program_has_filled_is_named_with_that_program():
+    where, said = machine(gpus=2), []
+    where = dataclasses.replace(where, gpus=(where.gpus[0], dataclasses.replace(where.gpus[1], card=FULL)))
+    assert without_full_gpus(select_devices("auto", where), False, RESNET, said.append).gpus == where.gpus[:1]
+    assert said[0].text.startswith(
+        "cuda:1 is full: 39.0 GB of its 40.0 GB are held by process 97860 (python render.py)"
+    )
+    with pytest.raises(InputError, match="process 97860"):
+        without_full_gpus(select_devices("cuda:0,1", where), True, RESNET, said.append)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "cause"),
+    [
+        (
+            "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
+            "memory",
+            "process 97860 (python render.py) holds 39.0 GB",
+        ),
+        (
+            "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+            "memory",
+            "out of memory",
+        ),
+        (
+            "CUDA error: no kernel image is available for execution on the device",
+            "lost",
+            "no code for its GPU",
+        ),
+        (
+            "NCCL error in: NCCLUtils.cpp, ncclSystemError: Error while creating shared memory segment",
+            "lost",
+            "--shm-size",
+        ),
+        ("NCCL error in: ProcessGroupNCCL.cpp, ncclUnhandledCudaError", "lost", "NCCL_P2P_DISABLE=1"),
+        ("something new", "error", "RuntimeError: something new"),
+    ],
+)
+def test_library_errors_are_translated(error, kind, cause):
+    fault = explain(RuntimeError(error), 1, recipe(), Gpu(1, "A100", 40 * GB, (8, 0), FULL))
+    assert (fault.kind, fault.rank) == (kind, 1)
+    assert cause in str(fault)

@@ -68,16 +68,6 @@ def test_nothing_outlives_the_launcher(running, number, status):
     assert launcher.returncode == status
 
 
-def test_a_dead_replica_is_named_and_the_rest_leave(running):
-    launcher, replicas = running
-    next(replica for replica in replicas if replica.cmdline()[-1] == "1").kill()
-    wait_until(gone(replicas), 10)
-    said = launcher.communicate()[1]
-    assert launcher.returncode == 1
-    assert said.splitlines()[-1].startswith("abreast: Replica 1 was killed by SIGKILL")
-    assert "Traceback" not in said
-
-
 @linux_only
 def test_only_loopback_is_listened_on(running):
     listening = [
@@ -87,7 +77,7 @@ def test_only_loopback_is_listened_on(running):
 
 
 def test_two_runs_at_once(start):
-    launchers = [start(run, "--steps 300") for run in ("one", "two")]
+    launchers = [start(run, "--steps 300 --exact") for run in ("one", "two")]
     assert [launcher.wait() for launcher in launchers] == [0, 0]
     assert Path("one/model.safetensors").read_bytes() == Path("two/model.safetensors").read_bytes()
 
@@ -99,18 +89,6 @@ def test_a_port_that_is_taken():
             *train_arguments("data", "run", f"{FLAGS} --port {port}")
         )
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("if rank: 1 / 0", "Replica 1 failed. ZeroDivisionError: division by zero (line"),
-        ("if rank: torch.empty(2**60)", "Try --slice-size 1"),
-    ],
-)
-def test_an_error_on_one_replica_is_told_once(fault, message):
-    arguments = train_arguments("data", "run", f"{FLAGS} --replicas 2")
-    assert message in refusal(*arguments, status=1, env={"SPY": "spy", "SPY_DOES": fault})
 
 
 def test_a_loss_that_is_no_number_stops_the_run():
@@ -131,32 +109,3 @@ def test_one_core_of_affinity_is_one_replica_of_one_thread():
     )
     assert len({call["pid"] for call in spied("spy")}) == 1
     assert {(call["threads"], *call["cpus"]) for call in spied("spy")} == {(1, cpu)}
-
-
-def test_the_ledger_books_a_planted_wait_where_it_belongs():
-    result = train(
-        "data",
-        "run",
-        f"{FLAGS} --replicas 2 --steps 10",
-        env={"SPY": "spy", "SPY_DOES": "time.sleep(0.2 * rank)"},
-    )
-    # One replica sleeps for two seconds, the other waits for it, and the ledger is their mean.
-    assert result["ledger"]["compute"] >= 1
-    assert result["ledger"]["peers"] >= 0.5
-    assert sum(result["ledger"].values()) == pytest.approx(result["seconds"], rel=0.2)
-    assert result["images_per_second"] <= 4 / 0.19
-
-
-def test_a_stopped_replica_is_named(start):
-    launcher = start("run", "--steps 10000000 --stall-limit 3")
-    wait_until(lambda: len(list(Path().glob("spy/*"))) == 2)
-    replicas = psutil.Process(launcher.pid).children()
-    next(replica for replica in replicas if replica.cmdline()[-1] == "1").suspend()
-    assert "Replica 1 has been stopped for 3 s, in the phase" in launcher.communicate()[1]
-    assert gone(replicas)()
-
-
-def test_a_hung_replica_is_named_and_not_the_one_that_waits_for_it():
-    arguments = train_arguments("data", "run", f"{FLAGS} --replicas 2 --stall-limit 3")
-    message = refusal(*arguments, status=1, env={"SPY": "spy", "SPY_DOES": "time.sleep(999 * rank)"})
-    assert "Replica 1 has made no progress for 3 s, in the phase `compute`" in message

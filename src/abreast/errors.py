@@ -1,15 +1,53 @@
-"""The two ways in which a command ends badly. Each carries one message, shown without a traceback."""
+"""The ways in which a command ends badly. Each carries one message, shown without a traceback."""
 
 import difflib
+import os
 from collections.abc import Iterable
+from typing import Literal
 
 
 class InputError(Exception):
-    """A wrong call or bad input (exit status 2). The message names the cause and the remedy."""
+    """A wrong call or bad input. The message names the cause and the remedy."""
+
+    status = 2
 
 
 class RunError(Exception):
-    """The work failed although the call was right (exit status 1)."""
+    """The work failed although the call was right."""
+
+    status = 1
+
+
+class ReplicaError(RunError):
+    """One replica failed, and fresh ones may do better."""
+
+    def __init__(self, message: str, rank: int, kind: Literal["lost", "error", "memory"]) -> None:
+        """A replica is `lost` if it died or hung, or its device did."""
+        super().__init__(message, rank, kind)
+        self.rank, self.kind = rank, kind
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    @property
+    def gist(self) -> str:
+        """In one line: a traceback's is the one that names the exception."""
+        lines = str(self).removeprefix(f"Replica {self.rank} failed.").strip().splitlines()
+        return next((line for line in lines if not line.startswith(("Traceback", " "))), lines[0])[:300]
+
+
+class TryAgainError(RunError):
+    """One of several machines tells its agent that a new round may do better."""
+
+    status = os.EX_TEMPFAIL
+
+
+class StoppedError(Exception):
+    """A signal ended the work."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

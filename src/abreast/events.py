@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from abreast.ledger import Ledger
-from abreast.plan import Plan
+from abreast.ledger import Books, Ledger
+from abreast.plan import Decision, Plan, Shares
 from abreast.recipe import Recipe
 
 Metrics = dict[str, float]
@@ -42,6 +42,9 @@ class Started:
     classes: int
     train_images: int
     val_images: int
+    step: int  # above 0 when it resumes; what was logged of later steps is then void
+    decisions: tuple[Decision, ...]
+    planning_seconds: float
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,22 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Saved:
+    step: int
+    to_score: bool = False  # by the scorer that works beside the training
+
+
+@dataclass(frozen=True)
+class Accounted:
+    """Every replica's books since the last start, which was `steps` steps ago."""
+
+    steps: int
+    shares: Shares
+    books: tuple[Books, ...]
+    images_per_second: float
+
+
+@dataclass(frozen=True)
 class Finished:
     run: str
     steps: int
@@ -85,5 +104,5 @@ class Finished:
     ledger: Ledger
 
 
-Event = Note | Problem | Working | Started | Progress | Stepped | Scored | Finished
+Event = Note | Problem | Working | Started | Progress | Stepped | Scored | Saved | Accounted | Finished
 Listener = Callable[[Event], None]

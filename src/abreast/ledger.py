@@ -1,6 +1,7 @@
 """The ledger: every second of a replica's wall time, booked to one phase."""
 
 import contextlib
+import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,11 +9,69 @@ from typing import Protocol, Self
 
 PHASES = ("startup", "input", "copy", "compute", "exchange", "peers", "eval", "checkpoint", "other")
 
+# Time is booked to accounts. Some phases have two, whose remedies differ.
+PHASE_OF = {phase: phase for phase in PHASES if phase != "compute"} | {
+    "slices": "compute",
+    "update": "compute",
+    "last_eval": "eval",
+    "last_save": "checkpoint",
+}
+MOST_SPANS = 2000  # that are kept for a timeline
+
 Ledger = dict[str, float]  # seconds by phase
+Span = tuple[str, float, float]  # an account, when it began in seconds since the command did, and its length
 
 
-def mean_ledger(ledgers: Sequence[Ledger]) -> Ledger:
-    return {phase: sum(ledger[phase] for ledger in ledgers) / len(ledgers) for phase in PHASES}
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """What making the training batches has cost, whether or not the training had to wait for it."""
+
+    read: float = 0.0
+    decode: float = 0.0
+    augment: float = 0.0
+    idle: float = 0.0  # of those three, the seconds that were not spent computing or queueing for a core
+    cpu: float = 0.0
+    reads: float = 0.0  # counts of images
+    decodes: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Books(Loading):
+    """All that one replica has counted. Nothing but numbers, so that one exchange gathers everyone's."""
+
+    startup: float = 0.0
+    input: float = 0.0
+    copy: float = 0.0
+    slices: float = 0.0  # forward and backward, which shrink with the replica's share
+    update: float = 0.0  # the rest of computing, which does not
+    exchange: float = 0.0
+    peers: float = 0.0
+    eval: float = 0.0
+    last_eval: float = 0.0
+    checkpoint: float = 0.0
+    last_save: float = 0.0
+    other: float = 0.0
+    queued: float = 0.0  # ready to run, while another thread had the core
+    images: float = 0.0  # that it has passed through the model
+
+    def __sub__(self, earlier: Self) -> Self:
+        return type(self)(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
+
+    @property
+    def ledger(self) -> Ledger:
+        ledger = dict.fromkeys(PHASES, 0.0)
+        for account, phase in PHASE_OF.items():
+            ledger[phase] += getattr(self, account)
+        return ledger
+
+    @property
+    def work(self) -> float:
+        """The time that its share of the slices has taken."""
+        return self.input + self.copy + self.slices
+
+
+def mean_books(books: Sequence[Books]) -> Books:
+    return Books(**{name: sum(getattr(b, name) for b in books) / len(books) for name in vars(books[0])})
 
 
 def stepping_seconds(ledger: Ledger) -> float:
@@ -45,20 +104,26 @@ class HostMark:
 
 
 class Stopwatch:
-    """Keeps a ledger on a device's own timeline.
+    """Keeps the accounts on a device's own timeline.
 
-    A change of phase leaves a mark, and the time between two marks is booked once the device has
+    A change of account leaves a mark, and the time between two marks is booked once the device has
     passed both. So the books may lag behind, but keeping them never makes the host wait.
+
+    No replica can tell alone how much of a meeting was waiting. But the last to arrive waited for
+    nobody, so its time is what the exchange took. Meetings go to `peers` until `settle` is told that.
     """
 
     def __init__(self, mark: Callable[[], Mark], startup: float, announce: Callable[[str], None]) -> None:
         self._mark, self._announce = mark, announce
-        self._ledger = dict.fromkeys(PHASES, 0.0) | {"startup": startup}
+        self._accounts = dict.fromkeys(PHASE_OF, 0.0) | {"startup": startup}
         self._marks = deque([("other", mark())])
+        self._clock = startup
+        self.meetings: list[float] = []  # the length of each that is not settled
+        self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
 
     @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """The outermost phase wins: reading images in order to score them is `eval`."""
+    def account(self, name: str) -> Iterator[None]:
+        """The outermost wins: reading images in order to score them is `eval`."""
         if self._marks[-1][0] != "other":
             yield
             return
@@ -68,16 +133,27 @@ class Stopwatch:
         finally:
             self._change_to("other")
 
-    def _change_to(self, phase: str) -> None:
-        self._announce(phase)
-        self._marks.append((phase, self._mark()))
+    def _change_to(self, account: str) -> None:
+        self._announce(PHASE_OF[account])
+        self._marks.append((account, self._mark()))
 
-    def read(self, *, wait: bool = False) -> Ledger:
+    def read(self, *, wait: bool = False) -> Books:
         """The books as far as the device has got, or with `wait` up to this moment."""
         self._marks.append((self._marks[-1][0], self._mark()))
         if wait:
             self._marks[-1][1].wait()
         while len(self._marks) > 1 and self._marks[1][1].reached():
-            phase, start = self._marks.popleft()
-            self._ledger[phase] += start.seconds_until(self._marks[0][1])
-        return dict(self._ledger)
+            account, start = self._marks.popleft()
+            seconds = start.seconds_until(self._marks[0][1])
+            self._accounts[account] += seconds
+            if account == "peers":
+                self.meetings.append(seconds)
+            if account != "other":
+                self.spans.append((account, self._clock, seconds))
+            self._clock += seconds
+        return Books(**self._accounts)
+
+    def settle(self, exchange: float) -> None:
+        self._accounts["peers"] = max(0.0, self._accounts["peers"] - exchange)
+        self._accounts["exchange"] += exchange
+        self.meetings.clear()

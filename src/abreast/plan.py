@@ -1,11 +1,16 @@
 """The plan: where and how a recipe is computed. Of its parts only precision changes more than rounding."""
 
 import dataclasses
+import heapq
+import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from abreast import settings as s
 from abreast.settings import setting
+
+Shares = tuple[int, ...]  # how many of a step's slices each replica computes
 
 
 def _devices(value: Any) -> str:
@@ -15,7 +20,21 @@ def _devices(value: Any) -> str:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pins:
+class Habits:
+    """When a run saves and scores."""
+
+    save_every: str | None = setting(
+        s.period, "N|60s", "steps or time between checkpoints; else as often as costs under 1%%", None
+    )
+    keep: int | None = setting(s.whole(2, 10**6), "N", "newest checkpoints to keep beside the best; 3", None)
+    eval_every: int | None = setting(s.whole(1), "N", "steps between scorings; else an epoch or more", None)
+    scoring: str | None = setting(
+        s.one_of("inline", "beside"), "inline|beside", "pause to score, or do it in another process", None
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pins(Habits):
     """The parts of a plan that the user has fixed. The planner picks whatever is None."""
 
     devices: str = setting(_devices, "auto|cpu|cuda|cuda:0,1", "where to compute", "auto")
@@ -31,19 +50,34 @@ class Pins:
         s.one_of("channels-last", "contiguous"), "channels-last|contiguous", "memory order", None
     )
     winograd: bool | None = setting(s.switch, "", "3x3 convolutions in fewer multiplications, on a CPU", None)
+    compile: bool | None = setting(s.switch, "", "torch.compile the model", None)
     exchange: str | None = setting(
-        s.one_of("shared-memory", "all-reduce"), "shared-memory|all-reduce", "how gradients are summed", None
+        s.one_of("shared-memory", "all-reduce", "host"),
+        "shared-memory|all-reduce|host",
+        "how gradients are summed; host also keeps the weights and the optimizer in host memory",
+        None,
     )
+    bf16_gradients: bool | None = setting(s.switch, "", "all-reduce half the bytes, with more rounding", None)
+    rebalance: bool | None = setting(s.switch, "", "give slower replicas fewer slices; on by default", None)
     cache_size: int | None = setting(s.byte_size, "SIZE", "most disk for decoded images; 0 keeps none", None)
     resident: bool | None = setting(
         s.switch, "", "hold the training images on the device, and augment there", None
     )
-    stall_limit: float = setting(s.positive, "SECONDS", "how long the replicas may make no progress", 600.0)
-    exact: bool = setting(s.switch, "", "the same bytes on any number of replicas, at a cost in speed", False)
+    tune: bool | None = setting(s.switch, "", "measure afresh; or never, and plan by rules of thumb", None)
+    stall_limit: float | None = setting(s.positive, "SECONDS", "how long replicas may make no progress", None)
+    exact: bool | None = setting(
+        s.switch, "", "the same bytes on any number of replicas, at a cost in speed", None
+    )
     port: int = setting(s.whole(0, 65535), "N", "loopback port where replicas meet; else a free one", 0)
 
+    def over(self, others: dict[str, Any]) -> "Pins":
+        """These pins, with `others` standing for those that are unset."""
+        unset = {name: value for name, value in others.items() if getattr(self, name) in (None, "auto")}
+        return dataclasses.replace(self, **unset)
 
-PLAN_SETTINGS = s.settings_of(Pins)
+
+HABIT_SETTINGS = s.settings_of(Habits)
+PIN_SETTINGS = s.settings_of(Pins)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,31 +86,85 @@ class Seat:
 
     device: str  # "cpu" or "cuda:N"
     cpus: tuple[int, ...] = ()  # the processors that it is pinned to; none leaves it to the system
+    machine: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    seats: tuple[Seat, ...]
+    seats: tuple[Seat, ...]  # machine by machine
     threads: int
     loader_threads: int
     precision: str
     layout: str
-    winograd: bool
     exchange: str  # also "in-order", under --exact, and "none" for a replica that is alone
-    exact: bool
-    spare_bytes: (
-        int  # a replica's bound on freed memory that it keeps, and on features or images that it holds
-    )
+    # A replica's bound on freed memory that it keeps, and on features or images that it holds.
+    spare_bytes: int
+    exact: bool = False
+    winograd: bool = False
+    compile: bool = False
+    bf16_gradients: bool = False
+    rebalance: bool = False
+    cache: bool = True
     resident: bool = False
+    scorer: str = ""  # the device that scores beside the training, if one does
 
     @property
     def replicas(self) -> int:
         return len(self.seats)
 
+    @property
+    def machines(self) -> int:
+        return self.seats[-1].machine + 1
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.seats[0].device != "cpu"
+
+    def ranks_on(self, machine: int) -> list[int]:
+        return [rank for rank, seat in enumerate(self.seats) if seat.machine == machine]
+
     def share(self, rank: int, pieces: int) -> range:
         """Which of `pieces` pieces of work fall to a replica. They are dealt round, like cards."""
         return range(rank, pieces, self.replicas)
 
-    def turns(self, pieces: int) -> int:
-        """The size of the largest share."""
-        return len(self.share(0, pieces))
+    def plainest(self, precision: str) -> "Plan":
+        """The same seats, with no option that touches the arithmetic."""
+        return dataclasses.replace(
+            self, precision=precision, layout="contiguous", winograd=False, compile=False
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What became of one speed option."""
+
+    option: str
+    taken: bool
+    gain: float | None = None  # as measured, against the best plan without it
+    reason: str = ""
+
+
+def balanced_shares(slices: int, paces: Sequence[float]) -> Shares:
+    """The shares that end a step soonest, given the time that each replica takes for one slice."""
+    shares = [0] * len(paces)
+    ends = [(pace, rank) for rank, pace in enumerate(paces)]
+    heapq.heapify(ends)
+    for _ in range(slices):
+        _, rank = ends[0]
+        shares[rank] += 1
+        heapq.heapreplace(ends, ((shares[rank] + 1) * paces[rank], rank))
+    return tuple(shares)
+
+
+def equal_shares(slices: int, replicas: int) -> Shares:
+    return balanced_shares(slices, [1.0] * replicas)
+
+
+def longest_share(shares: Shares, paces: Sequence[float]) -> float:
+    return max(share * pace for share, pace in zip(shares, paces, strict=True))
+
+
+def dealt(shares: Shares, rank: int) -> list[int]:
+    """The numbers of a replica's slices. Each is dealt one in turn, until it has its share."""
+    takers = (r for turn in range(max(shares)) for r, share in enumerate(shares) if turn < share)
+    return list(itertools.compress(itertools.count(), (taker == rank for taker in takers)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 from abreast import settings as s
@@ -80,6 +81,10 @@ class Recipe(Selection):
     ema: float = setting(
         s.below_one, "DECAY", "score and save a moving average of the weights; 0 is off", 0.0
     )
+    metric: str = setting(s.one_of("top1", "top5"), "top1|top5", "what makes a checkpoint the best", "top1")
+    patience: int = setting(
+        s.whole(0, 10**6), "N", "stop after so many scorings with no new best, and keep the best; 0 is off", 0
+    )
     seed: int = setting(s.whole(0, 2**32 - 1), "N", "decides every random draw", 0)
 
     def __post_init__(self) -> None:
@@ -111,6 +116,10 @@ SELECTION_SETTINGS = s.settings_of(Selection)
 RECIPE_SETTINGS = s.settings_of(Recipe) | {
     "epochs": Setting(s.positive, "N", "length of the run, in passes over the training images"),
 }
+
+
+def steps_in(epochs: float, images: int, batch_size: int) -> int:
+    return max(1, math.ceil(round(epochs * images / batch_size, 6)))
 
 
 def override(base: Choices, changes: Choices) -> Choices:

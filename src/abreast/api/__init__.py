@@ -1,8 +1,20 @@
 """What the commands call. Each function looks, plans, and gives the replicas their orders."""
 
+from abreast.api.explaining import timeline_of, why_recipe, why_run
 from abreast.api.inspecting import inspect_data
 from abreast.api.looking import look_at_devices
-from abreast.api.training import train
-from abreast.api.using import evaluate, predict
+from abreast.api.training import resume, train
+from abreast.api.using import evaluate, follow, predict
 
-__all__ = ["evaluate", "inspect_data", "look_at_devices", "predict", "train"]
+__all__ = [
+    "evaluate",
+    "follow",
+    "inspect_data",
+    "look_at_devices",
+    "predict",
+    "resume",
+    "timeline_of",
+    "train",
+    "why_recipe",
+    "why_run",
+]

@@ -6,7 +6,7 @@ import os
 from abreast.data.dataset import Dataset, for_training
 from abreast.data.sources.catalogue import lasting_name
 from abreast.data.sources.sql import with_rows
-from abreast.data.survey import DataFacts, survey
+from abreast.data.survey import survey
 from abreast.data.user_code import absolute_reference, is_reference
 from abreast.engine import orders
 from abreast.engine.team import Team
@@ -14,20 +14,11 @@ from abreast.events import Listener
 from abreast.hardware.machine import Machine, this_machine
 from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.plan import Pins
-from abreast.planner.devices import Devices, select_devices
+from abreast.planner.devices import select_devices, without_full_gpus
+from abreast.planner.draft import Draft
 from abreast.planner.slicing import default_slice_size
 from abreast.recipe import SELECTION_SETTINGS, Choices, Recipe, Selection
 from abreast.tasks.defaults import with_defaults, with_model
-
-
-@dataclasses.dataclass(frozen=True)
-class Draft:
-    recipe: Recipe
-    dataset: Dataset
-    data: DataFacts
-    model: ModelFacts
-    machine: Machine
-    devices: Devices
 
 
 def draft(team: Team, choices: Choices, pins: Pins, tell: Listener, *, strict: bool = True) -> Draft:
@@ -35,9 +26,9 @@ def draft(team: Team, choices: Choices, pins: Pins, tell: Listener, *, strict: b
     selection = select(choices)
     dataset = for_training(selection, choices.get("holdout"), tell, strict=strict)
     data = survey(dataset)
-    choices = with_model(_lasting(choices | dataclasses.asdict(selection)), data)
+    choices = with_model(lasting(choices | dataclasses.asdict(selection)), data)
     machine, model = look(team, pins, choices, dataset, tell)
-    devices = select_devices(pins.devices, machine)
+    devices = without_full_gpus(select_devices(pins.devices, machine), ":" in pins.devices, model, tell)
     choices = with_defaults(choices | {"holdout": dataset.holdout}, data, model)
     choices.setdefault("slice_size", default_slice_size(choices["batch_size"], model, devices))
     return Draft(Recipe(**choices), dataset, data, model, machine, devices)
@@ -50,7 +41,8 @@ def select(choices: Choices) -> Selection:
 def look(
     team: Team, pins: Pins, choices: Choices, dataset: Dataset, tell: Listener
 ) -> tuple[Machine, ModelFacts]:
-    machine = team.ask_leader(orders.Inspect(this_machine(), look_for_gpus=pins.devices != "cpu"), tell)
+    gpus = () if pins.devices == "cpu" else team.ask_leader(orders.FindGpus(), tell)
+    machine = dataclasses.replace(this_machine(), gpus=gpus)
     spec = ModelSpec(
         choices["model"], len(dataset.classes), choices.get("image_size"), freeze=choices.get("freeze", "")
     )
@@ -58,10 +50,10 @@ def look(
     return machine, team.ask_all(orders.Describe(spec), tell)[0]
 
 
-def _lasting(choices: Choices) -> Choices:
+def lasting(choices: Choices) -> Choices:
     """A stored recipe must work from any folder, and must hold no password."""
-    names = {key: lasting_name(choices[key]) for key in ("data", "val") if choices[key]}
-    if choices["image_root"]:
+    names = {key: lasting_name(choices[key]) for key in ("data", "val") if choices.get(key)}
+    if choices.get("image_root"):
         names["image_root"] = os.path.abspath(os.path.expanduser(choices["image_root"]))
     if is_reference(choices.get("model", "")):
         names["model"] = absolute_reference(choices["model"])

@@ -1,65 +1,101 @@
-"""Training a model."""
+"""Training a model, from the start or from where it stopped."""
 
+import contextlib
 import time
 from pathlib import Path
 
+from abreast.api import resuming
 from abreast.api.drafting import draft
-from abreast.data.cache import share_cache
-from abreast.data.damage import limit_damage
-from abreast.data.resolution import cache_demand
-from abreast.engine import orders
+from abreast.api.machines import agree, own_part
+from abreast.api.planning import with_winners
+from abreast.api.supervising import Brief, Supervisor
+from abreast.data.manifest import Manifest
 from abreast.engine.team import Team
-from abreast.events import Finished, Listener, Note, Started
+from abreast.events import Finished, Listener, Note
 from abreast.hardware.machine import this_machine
-from abreast.ledger import mean_ledger
+from abreast.hardware.membership import Membership
 from abreast.plan import Pins
-from abreast.planner.choose import choose_plan, likely_replicas, with_resident_data
+from abreast.planner.choose import likely_replicas
+from abreast.planner.draft import Draft
 from abreast.planner.slicing import check_slices, slice_advice
 from abreast.recipe import Choices
-from abreast.runs.folder import check_free, create_run, new_run_path
+from abreast.runs.checkpoints import newest_sound
+from abreast.runs.claim import Claim
+from abreast.runs.folder import holds_run, open_run
 from abreast.runs.logs import EventLog
 
 
-def train(choices: Choices, pins: Pins, path: Path | None, tell: Listener) -> Finished:
-    """Nothing is written until the data, the model and its weights have all proved sound."""
-    began = time.time()
-    if path:
-        check_free(path)
-    log = EventLog(tell)
-    with Team(likely_replicas(pins, this_machine())) as team:
-        work = draft(team, choices, pins, log)
-        recipe, dataset = work.recipe, work.dataset
-        train_images, val_images = len(dataset.train.array), len(dataset.val.array)
-        tell = limit_damage(log, train_images + val_images)
+def train(
+    choices: Choices,
+    pins: Pins,
+    path: Path | None,
+    tell: Listener,
+    *,
+    member: Membership | None = None,
+    accept_changed_data: bool = False,
+) -> Finished:
+    """If the folder holds this run already, it goes on."""
+    began, log = time.time(), EventLog(tell)
+    claim = Claim(path) if path else resuming.claim_default(choices, shared=bool(member))
+    with contextlib.closing(claim):
+        if not claim.held and not member:
+            raise claim.refusal()
+        asked, stored = (
+            resuming.asked_digest(choices),
+            open_run(claim.path) if holds_run(claim.path) else None,
+        )
+        if stored:
+            choices, pins = resuming.stored_choices(stored, choices), resuming.stored_pins(stored, pins)
+            if finished := resuming.result_of(stored):
+                tell(Note(f"{claim.path} is finished already, and is left as it is."))
+                tell(finished)
+                return finished
+        if member:
+            pins = own_part(pins, member, this_machine())
 
-        check_slices(recipe, work.model)
-        plan = choose_plan(pins, work.machine, work.devices, work.model, len(recipe.slices))
-        plan = with_resident_data(plan, pins, work.devices, recipe, work.data)
-        for text in slice_advice(recipe, work.model, work.devices, pins.replicas):
-            tell(Note(text))
-        if (unseen := train_images - recipe.steps * recipe.batch_size) > 0:
-            share = f"{unseen:,} of {train_images:,} training images"
-            tell(Note(f"The run is shorter than one epoch: {share} are never used."))
+        with Team(likely_replicas(pins, this_machine()), pins) as team:
+            work = draft(team, choices, pins, log)
+            manifest = Manifest.of(work.dataset)
+            if stored:
+                resuming.check_data(stored, work, manifest, accept_changed_data, log)
+                pins = resuming.with_stored_precision(stored, pins, work, log)
+            checkpoint = newest_sound(claim.path, log, set_aside=claim.held)
+            agreed = None
+            if member:
+                own = manifest.digest(), choices.get("slice_size"), checkpoint.step if checkpoint else 0
+                agreed = agree(team, member, work, pins, claim, own, log)
+                work, pins = agreed.draft, agreed.pins
+            else:
+                pins = with_winners(pins, work, log)
+                _advise(work, pins, log)
+            check_slices(work.recipe, work.model)
+            brief = Brief(work, pins, manifest, asked, "slice_size" in choices, began, checkpoint, agreed)
+            finished = Supervisor(team, claim, brief, log).see_through()
+        log(finished)
+        return finished
 
-        cache = share_cache(len(dataset.index), cache_demand(recipe, work.data), pins.cache_size, tell)
-        team.prepare(orders.Work(plan, recipe, dataset, cache), pins, tell)
 
-        path = path or new_run_path(Path(recipe.data).name.partition(".")[0], recipe.model.rpartition(":")[2])
-        run = create_run(path, recipe, plan, dataset.classes)
-        log.write_to(run.path)
-        tell(Started(str(path), recipe, plan, len(dataset.classes), train_images, val_images))
-        results = team.ask_all(orders.Train(run.path, run.weights, began), tell)
+def resume(
+    path: Path,
+    moved: Choices,
+    pins: Pins,
+    tell: Listener,
+    *,
+    member: Membership | None = None,
+    accept_changed_data: bool = False,
+) -> Finished:
+    """`moved` says where the data is now, if it is not where it was."""
+    open_run(path)
+    return train(moved, pins, path, tell, member=member, accept_changed_data=accept_changed_data)
 
-    finished = Finished(
-        run=str(path),
-        steps=recipe.steps,
-        images=recipe.steps * recipe.batch_size,
-        seconds=time.time() - began,
-        images_per_second=min(result.images_per_second for result in results),
-        replicas=plan.replicas,
-        loss=results[0].loss,
-        metrics=results[0].scored.metrics if results[0].scored else {},
-        ledger=mean_ledger([result.ledger for result in results]),
-    )
-    tell(finished)
-    return finished
+
+def _advise(work: Draft, pins: Pins, tell: Listener) -> None:
+    recipe, images = work.recipe, work.data.train_images
+    for text in slice_advice(recipe, work.model, work.devices, pins.replicas):
+        tell(Note(text))
+    if (unseen := images - recipe.steps * recipe.batch_size) > 0:
+        tell(
+            Note(
+                f"The run is shorter than one epoch: {unseen:,} of {images:,} training images are never used."
+            )
+        )

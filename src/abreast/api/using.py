@@ -1,7 +1,11 @@
 """Scoring a finished model, and asking it about images."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +20,65 @@ from abreast.events import Event, Listener, Note, Problem, Scored
 from abreast.hardware.machine import this_machine
 from abreast.plan import Pins
 from abreast.planner.choose import choose_plan, likely_replicas
-from abreast.planner.devices import select_devices
+from abreast.planner.devices import select_devices, without_full_gpus
 from abreast.recipe import Choices
-from abreast.runs.folder import Run, open_run
+from abreast.runs.checkpoints import Checkpoint, checkpoints
+from abreast.runs.claim import is_claimed
+from abreast.runs.folder import Run, holds_run, open_run
+
+POLL_SECONDS = 0.25
+START_SECONDS = 10.0  # for a training command that was started at the same time
 
 
 def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored:
     """On the data that `choices` selects. Without any, on the images that the run itself was validated on."""
     run = open_run(path)
-    recipe = run.recipe
+    weights, dataset = run.weights(tell), _labelled(run, choices, tell)
+    tell = limit_damage(tell, len(dataset.val.array))
+    with _model_at_work(run, weights, dataset, pins, tell) as team:
+        return _score(team, orders.Score(run.recipe.steps), tell)
+
+
+def follow(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Iterator[Scored]:
+    """Each checkpoint's score as it appears, for as long as some command is writing the run."""
+    deadline = time.monotonic() + START_SECONDS
+    while not checkpoints(path) and (
+        is_claimed(path) or (not holds_run(path) and time.monotonic() < deadline)
+    ):
+        time.sleep(POLL_SECONDS)
+    run, last = open_run(path), 0
+    dataset = _labelled(run, choices, tell)
+    tell = limit_damage(tell, len(dataset.val.array))
+    # The run may prune a checkpoint at any moment, so each is read from a copy.
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        team = None
+        while True:
+            going_on = is_claimed(path)
+            checkpoint = next((found for found in checkpoints(path) if found.step > last), None)
+            if not checkpoint:
+                if not going_on:
+                    return
+                time.sleep(POLL_SECONDS)
+                continue
+            last, weights = checkpoint.step, Path(folder, checkpoint.path.name)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(checkpoint.path, weights)
+                if Checkpoint(last, weights).is_sound():
+                    team = team or stack.enter_context(_model_at_work(run, weights, dataset, pins, tell))
+                    yield _score(team, orders.Score(last, weights), tell)
+                else:
+                    tell(Note(f"The checkpoint {checkpoint.path} is damaged, and is not scored."))
+                weights.unlink()
+
+
+def _score(team: Team, order: orders.Score, tell: Listener) -> Scored:
+    scored = team.ask_all(order, tell)[0]
+    assert scored, "limit_damage stops the work long before all images are unreadable"
+    return scored
+
+
+def _labelled(run: Run, choices: Choices, tell: Listener) -> Dataset:
+    recipe, path = run.recipe, run.path
     if "data" in choices:
         # Other tables for the same model are likely to name their columns as its own did.
         selection = select(
@@ -38,15 +92,13 @@ def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored
         raise InputError("Name the data that these flags are about: abreast eval RUN DATA.")
     else:
         dataset = for_rescoring(recipe, run.classes, tell)
-    scored = _apply(run, dataset, orders.Score(), pins, limit_damage(tell, len(dataset.val.array)))[0]
-    assert scored, "limit_damage stops the work long before all images are unreadable"
-    return scored
+    return dataset
 
 
 def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> list[dict[str, Any]]:
     """In the order given. An image that cannot be read is reported and left out."""
     run = open_run(path)
-    dataset = for_predicting(images, run.classes)
+    weights, dataset = run.weights(tell), for_predicting(images, run.classes)
     problems: list[Problem] = []
 
     def listen(event: Event) -> None:
@@ -55,7 +107,8 @@ def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> li
         else:
             tell(event)
 
-    shares = _apply(run, dataset, orders.Predict(), pins, listen)
+    with _model_at_work(run, weights, dataset, pins, listen) as team:
+        shares = team.ask_all(orders.Predict(), listen)
     answers = {row: answer for share in shares for row, answer in share.items()}
     if not answers:
         raise InputError(f"No image can be read. {problems[0].path}: {problems[0].reason}.")
@@ -64,14 +117,14 @@ def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> li
     return [{"path": dataset.index.name(row)} | answers[row] for row in sorted(answers)]
 
 
-def _apply(
-    run: Run, dataset: Dataset, order: orders.Order[orders.Answer], pins: Pins, tell: Listener
-) -> list[orders.Answer]:
-    """Has the model go once over `dataset.val`, which is too few times to repay a cache."""
+@contextlib.contextmanager
+def _model_at_work(run: Run, weights: Path, dataset: Dataset, pins: Pins, tell: Listener) -> Iterator[Team]:
+    """Ready to go over `dataset.val`, which it does too few times to repay a cache or trials."""
     chunks = -(-len(dataset.val.array) // run.recipe.scoring_chunk)
     pins = dataclasses.replace(pins, precision="fp32")
-    with Team(min(chunks, likely_replicas(pins, this_machine()))) as team:
+    with Team(min(chunks, likely_replicas(pins, this_machine())), pins) as team:
         machine, model = look(team, pins, dataclasses.asdict(run.recipe), dataset, tell)
-        plan = choose_plan(pins, machine, select_devices(pins.devices, machine), model, chunks)
-        team.prepare(orders.Work(plan, run.recipe, dataset, weights=run.weights), pins, tell)
-        return team.ask_all(order, tell)
+        devices = without_full_gpus(select_devices(pins.devices, machine), ":" in pins.devices, model, tell)
+        plan = choose_plan(pins, machine, devices, model, chunks)
+        team.prepare(orders.Work(plan, run.recipe, dataset, weights=weights), tell)
+        yield team

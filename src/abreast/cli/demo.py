@@ -10,7 +10,6 @@ from pathlib import Path
 from abreast import api
 from abreast.cli.flags import Parser, pins, print_json
 from abreast.data.scenes import SHAPES, scenes_folder
-from abreast.plan import PLAN_SETTINGS
 from abreast.report.display import display
 
 RECIPE = {"model": "smallnet", "batch_size": 128, "epochs": 15, "lr": 0.01}
@@ -19,7 +18,7 @@ RECIPE = {"model": "smallnet", "batch_size": 128, "epochs": 15, "lr": 0.01}
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--run", type=Path, metavar="DIR", help="where to write the run; else under runs/")
     parser.add_json()
-    parser.add_settings("plan: where and how", PLAN_SETTINGS)
+    parser.add_pins()
 
 
 def run(values: argparse.Namespace) -> None:

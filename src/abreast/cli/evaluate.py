@@ -1,18 +1,21 @@
 """Score a run's model on labelled images."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from abreast import api
 from abreast.cli.flags import SCORING_PINS, Parser, given, pins, print_json
+from abreast.errors import InputError
 from abreast.recipe import SELECTION_SETTINGS
-from abreast.report.display import display
+from abreast.report.display import Display, display, stderr_console
 from abreast.report.text import metrics_text
 
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder that `abreast train` wrote")
     parser.add_argument("data", nargs="?", metavar="DATA", help="else the run's own validation images")
+    parser.add_argument("--follow", action="store_true", help="score each checkpoint as it is written")
     parser.add_json()
     names = ("query", "image_column", "label_column", "split_column", "image_root")
     parser.add_settings("data: which images", {name: SELECTION_SETTINGS[name] for name in names})
@@ -20,9 +23,30 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(values: argparse.Namespace) -> None:
+    if values.follow:
+        _follow(values)
+        return
     with display() as tell:
         scored = api.evaluate(values.run, given(values, SELECTION_SETTINGS), pins(values), tell)
     if values.json:
         print_json({"images": scored.images, "metrics": scored.metrics})
     else:
         print(f"{metrics_text(scored.metrics)} on {scored.images:,} images")
+
+
+def _follow(values: argparse.Namespace) -> None:
+    scores = []
+    tell = Display(stderr_console(), None)
+    for scored in api.follow(values.run, given(values, SELECTION_SETTINGS), pins(values), tell):
+        scores.append(dataclasses.asdict(scored))
+        if values.json:
+            tell(scored)
+        else:
+            print(
+                f"step {scored.step:,}: {metrics_text(scored.metrics)} on {scored.images:,} images",
+                flush=True,
+            )
+    if not scores:
+        raise InputError(f"{values.run} has no checkpoint to score, and no command is training it.")
+    if values.json:
+        print_json(scores[-1] | {"checkpoints": scores})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from abreast.errors import InputError, did_you_mean
-from abreast.plan import PLAN_SETTINGS, Pins
+from abreast.plan import HABIT_SETTINGS, PIN_SETTINGS, Pins
 from abreast.recipe import RECIPE_SETTINGS, SELECTION_SETTINGS, Choices, override
 from abreast.runs.recipe_file import read_choices
 from abreast.settings import Setting, flag, read_all, switch
@@ -16,7 +16,7 @@ DATA_HELP = "a folder, archive, table, records, database URL, file.py:function, 
 
 # Scoring is always in full precision and exchanges no gradients.
 SCORING_PINS = {
-    name: PLAN_SETTINGS[name] for name in ("devices", "replicas", "threads", "loader_threads", "stall_limit")
+    name: PIN_SETTINGS[name] for name in ("devices", "replicas", "threads", "loader_threads", "stall_limit")
 }
 
 
@@ -56,6 +56,12 @@ class Parser(argparse.ArgumentParser):
             {k: v for k, v in RECIPE_SETTINGS.items() if k not in SELECTION_SETTINGS},
         )
 
+    def add_pins(self) -> None:
+        self.add_settings(
+            "plan: where and how", {k: v for k, v in PIN_SETTINGS.items() if k not in HABIT_SETTINGS}
+        )
+        self.add_settings("run: when to save and score", HABIT_SETTINGS)
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="write the result to stdout as JSON")
 
@@ -75,7 +81,7 @@ def choices(values: argparse.Namespace) -> Choices:
 
 
 def pins(values: argparse.Namespace) -> Pins:
-    return Pins(**given(values, PLAN_SETTINGS))
+    return Pins(**given(values, PIN_SETTINGS))
 
 
 def print_json(document: object) -> None:

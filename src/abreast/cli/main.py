@@ -7,19 +7,21 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import data, demo, devices, evaluate, predict, train
+from abreast.cli import data, demo, devices, evaluate, predict, resume, train, why
 from abreast.cli.flags import Parser
 from abreast.data.passwords import without_passwords
-from abreast.errors import InputError, RunError, did_you_mean
+from abreast.errors import InputError, RunError, StoppedError, did_you_mean
 from abreast.report.text import printable
 
 COMMANDS = {
     "demo": demo,
     "train": train,
+    "resume": resume,
+    "why": why,
+    "devices": devices,
     "data": data,
     "eval": evaluate,
     "predict": predict,
-    "devices": devices,
 }
 
 
@@ -31,13 +33,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(arguments)
         sys.stdout.flush()
-    except (InputError, RunError) as error:
+    except (InputError, RunError, StoppedError) as error:
         print(
             "abreast:",
             "\n".join(map(printable, _discreet(str(error), arguments).split("\n"))),
             file=sys.stderr,
         )
-        return 2 if isinstance(error, InputError) else 1
+        return error.status
     except KeyboardInterrupt:
         print("abreast: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -63,7 +65,9 @@ def _run(arguments: list[str]) -> None:
         command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     name = arguments[0] if arguments else "--help"
     if name in COMMANDS:
-        COMMANDS[name].run(subparsers.choices[name].parse_all(arguments[1:]))
+        values = subparsers.choices[name].parse_all(arguments[1:])
+        values.arguments = arguments
+        COMMANDS[name].run(values)
     elif name in ("-h", "--help", "--version"):
         parser.parse_args([name])
     else:

@@ -51,12 +51,14 @@ class Demand(NamedTuple):
     name: str  # of the data and of how it is decoded
 
 
-def share_cache(rows: int, demand: Demand, budget: int | None, tell: Listener) -> CacheShare | None:
+def share_cache(
+    rows: int, demand: Demand, budget: int | None, tell: Listener, folder: Path | None = None
+) -> CacheShare | None:
     if budget == 0:
         return None
     try:
         # Machines that share a home folder cannot safely append to one file.
-        folder = cache_folder(f"images-{platform.node()}")
+        folder = folder or cache_folder(f"images-{platform.node()}")
         pixels, catalogue = folder / "pixels", folder / "catalogue"
         used = pixels.stat().st_size if pixels.exists() else 0
         if budget is None:

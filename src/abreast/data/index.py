@@ -73,8 +73,11 @@ class Index:
 
     def read(self, row: int) -> bytes:
         """An image's encoded bytes."""
+        return fetch(self.place(row))
+
+    def place(self, row: int) -> Place:
         file, offset, size, packed = self._numbers.array[row, 4:].tolist()
-        return fetch(Place(self._texts[file], offset, size, Packing(packed >> 32), packed & 0xFFFFFFFF))
+        return Place(self._texts[file], offset, size, Packing(packed >> 32), packed & 0xFFFFFFFF)
 
 
 def _hash(key: str) -> int:

@@ -14,6 +14,7 @@ from abreast.data.cache import CacheShare, ImageCache
 from abreast.data.dataset import Dataset
 from abreast.data.decode import Pixels, UnreadableError, decode
 from abreast.data.draws import Floats, Ints, Purpose, uniforms
+from abreast.data.meter import Meter
 from abreast.data.resolution import least_side
 from abreast.data.user_dataset import dataset_at
 from abreast.errors import InputError
@@ -44,6 +45,7 @@ class Loader:
             dataset_at(file)  # now, because making it resets the random generators
         self.dataset = dataset
         self._recipe, self._tell, self._beat = recipe, tell, beat
+        self.meter = Meter()
         self._damaged: set[int] = set()
         self._cache = None
         with contextlib.suppress(OSError):
@@ -57,6 +59,10 @@ class Loader:
 
     def augmented(self, samples: Ints, views: Ints) -> Batch:
         """Training samples. A view is an epoch, or the number of a fixed view."""
+        with self.meter.batch():
+            return self._augmented(samples, views)
+
+    def _augmented(self, samples: Ints, views: Ints) -> Batch:
         recipe, rows, draws = self._recipe, self.dataset.train.array[samples], self.draws(samples, views)
         if recipe.augment == "crop":
             return self._batch(augment.random_crops(self._sound_images(rows, views), draws, recipe), rows)
@@ -113,11 +119,13 @@ class Loader:
             return None
 
         def make() -> Pixels:
-            pixels = decode(encoded, self._sides[fitted])
-            return augment.fit(pixels, self._recipe) if fitted else pixels
+            with self.meter.stage("decode"):
+                pixels = decode(encoded, self._sides[fitted])
+                return augment.fit(pixels, self._recipe) if fitted else pixels
 
         try:
-            encoded = self.dataset.index.read(row)
+            with self.meter.stage("read"):
+                encoded = self.dataset.index.read(row)
             return (
                 self._cache.find_or_add(row, encoded, self._methods[fitted], make) if self._cache else make()
             )

@@ -57,7 +57,8 @@ def _held_but_idle(cards: Sequence[Card]) -> Iterator[Finding]:
             size = gigabytes(sum(user.memory or 0 for _, user in held))
             yield Finding(
                 "compute",
-                f"{_sentence(str(held[0][1]))} holds {size} on {numbered('GPU', idle)}, and was not computing.",
+                f"{_sentence(str(held[0][1]))} holds {size} on {numbered('GPU', idle)}, and was not "
+                "computing.",
                 "If that lasts, it is a notebook or what is left of a job, and ending it frees the memory.",
             )
     unnamed = [card for card in cards if not card.users and (card.memory_used or 0) > _reserved(card)]
@@ -87,7 +88,8 @@ def _starved(cards: Sequence[Card]) -> Iterator[Finding]:
         yield Finding(
             "input",
             f"Kernels run {busy:.0%} of the time on {numbered('GPU', (card.index for card in starved))}. The "
-            "rest is waiting: most often for input, else for a slower GPU or for steps too small to fill one.",
+            "rest is waiting: most often for input, else for a slower GPU or for steps too small to fill "
+            "one.",
             "More GPUs would wait longer. nvidia-smi cannot tell the causes apart; `abreast why` can.",
         )
 
@@ -125,8 +127,8 @@ def _narrow(cards: Sequence[Card]) -> Iterator[Finding]:
             )
             yield Finding(
                 "copy",
-                f"GPU {card.index} has {card.lanes} of {full} PCIe lanes, so images and gradients reach it at "
-                f"{card.lanes / full:.0%} of the full rate.{caveat}",
+                f"GPU {card.index} has {card.lanes} of {full} PCIe lanes, so images and gradients reach it "
+                f"at {card.lanes / full:.0%} of the full rate.{caveat}",
                 "Move it to a wider slot, if `abreast why` shows that copying or exchange matters.",
             )
 
@@ -160,9 +162,11 @@ def _far_apart(cards: Sequence[Card]) -> Iterator[Finding]:
     if len(sockets) > 1:
         yield Finding(
             "exchange",
-            f"The GPUs hang on different processor sockets: {'; '.join(numbered('GPU', s) for s in sockets)}. "
-            "Gradients cross between those by the slowest path.",
-            f"Keep a job that needs fewer GPUs on one socket: CUDA_VISIBLE_DEVICES={_commas(max(sockets, key=len))}.",
+            "The GPUs hang on different processor sockets: "
+            f"{'; '.join(numbered('GPU', s) for s in sockets)}. Gradients cross between those by the "
+            "slowest path.",
+            "Keep a job that needs fewer GPUs on one socket: "
+            f"CUDA_VISIBLE_DEVICES={_commas(max(sockets, key=len))}.",
         )
     if cut_off := [card.index for card in cards if card.peers and not all(card.peers.values())]:
         yield Finding(

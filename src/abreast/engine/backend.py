@@ -33,8 +33,7 @@ class Backend:
         for parameter in model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=self._layout)
-        if self._winograd:
-            use_winograd(model)
+        use_winograd(model, self._winograd)
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.low_dtype, enabled=self.low_dtype is not None)
@@ -65,6 +64,6 @@ class Backend:
     def upload(self, staged: Tensor) -> Tensor:
         return staged
 
-    def download(self, scalar: Tensor) -> Callable[[], float]:
+    def download(self, numbers: Tensor) -> Callable[[], list[float]]:
         """Starts a copy to the host. The function that is returned waits for it."""
-        return scalar.clone().item
+        return numbers.clone().tolist

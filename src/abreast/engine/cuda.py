@@ -32,7 +32,6 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, plan: Plan, recipe: Recipe) -> None:
         if plan.exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not plan.exact  # slices have at most two shapes
         # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
         torch.backends.cudnn.allow_tf32 = False
@@ -63,11 +62,11 @@ class CudaBackend(Backend):
         uploaded.record_stream(main)
         return uploaded
 
-    def download(self, scalar: Tensor) -> Callable[[], float]:
-        copy, copied = scalar.to("cpu", non_blocking=True), CudaMark()
+    def download(self, numbers: Tensor) -> Callable[[], list[float]]:
+        copy, copied = numbers.to("cpu", non_blocking=True), CudaMark()
 
-        def read() -> float:
+        def read() -> list[float]:
             copied.wait()
-            return copy.item()
+            return copy.tolist()
 
         return read

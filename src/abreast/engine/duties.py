@@ -1,65 +1,91 @@
 """What a replica does on each order."""
 
-import traceback
+import contextlib
 from typing import Any
-
-import torch
 
 from abreast.data.loader import Loader
 from abreast.data.sheet import contact_sheet
-from abreast.data.user_code import blame, is_reference
 from abreast.engine import orders
-from abreast.engine.group import Group, open_meeting_place
-from abreast.engine.inspection import inspect
+from abreast.engine.causes import explain
+from abreast.engine.group import Group
+from abreast.engine.inspection import find_gpus
 from abreast.engine.loop import train
-from abreast.engine.scoring import Scorer
+from abreast.engine.proving import Prover
+from abreast.engine.scoring import Scorer, score_saved
+from abreast.engine.venue import Stores
 from abreast.engine.worker import Worker, take_seat
+from abreast.errors import ReplicaError
 from abreast.events import Listener
 from abreast.models.describe import describe
+from abreast.recipe import Recipe
 
 
 class Duties:
-    def __init__(self, rank: int, tell: Listener) -> None:
-        self._rank = rank
+    def __init__(self, place: int, tell: Listener) -> None:
+        """`place` is its number on this machine."""
+        self._place = self._rank = place
         self._tell = tell
-        self._store: torch.distributed.Store | None = None
+        self._stores = Stores()
+        self._device = "cpu"
+        self._recipe: Recipe | None = None
+        self._group: Group | None = None
         self._worker: Worker | None = None
+        self._prover: Prover | None = None
 
     def obey(self, order: orders.Order[Any]) -> Any:
-        match order, self._worker:
-            case orders.Inspect() as order, _:
-                return inspect(order.machine, order.look_for_gpus)
-            case orders.Describe() as order, _:
-                return describe(order.spec)
-            case orders.Listen() as order, _:
-                self._store, port = open_meeting_place(order.port)
-                return port
-            case orders.DrawSheet() as order, _:
-                return contact_sheet(
-                    Loader(order.dataset, order.recipe, None, lambda _: None), order.recipe.seed
-                )
-            case orders.Prepare(work=work) as order, _:
-                backend = take_seat(work.plan, self._rank, work.recipe)
-                group = Group(self._rank, work.plan, order.port, self._store, order.pulses.of(self._rank))
-                self._worker = Worker(work, backend, group, self._tell)
+        match order, self._group, self._worker:
+            case orders.Wake(), _, _:
                 return None
-            case orders.Train() as order, Worker() as worker:
+            case orders.FindGpus(), _, _:
+                return find_gpus()
+            case orders.Describe(spec), _, _:
+                return describe(spec)
+            case orders.DrawSheet(recipe, dataset), _, _:
+                return contact_sheet(Loader(dataset, recipe, None, lambda _: None), recipe.seed)
+            case orders.Listen(port), _, _:
+                return self._stores.listen(port)
+            case orders.Convene(membership, introduction), _, _:
+                return self._stores.convene(membership, introduction)
+            case orders.Meet() as order, _, _:
+                return self._meet(order)
+            case orders.Prepare(work), Group() as group, earlier:
+                group.pulse.enter("startup")
+                backbone = earlier.backbone if earlier else None
+                earlier = self._worker = self._prover = None  # or two models would take memory at once
+                self._recipe = work.recipe
+                self._worker = Worker(work, group, self._tell, backbone)
+                return None
+            case orders.BeginTrials(images), _, Worker() as worker:
+                self._prover = Prover(worker, images)
+                return None
+            case orders.TimeSteps() | orders.Compare() | orders.TimeInput() as order, Group() as group, _:
+                assert self._prover
+                return self._prover.obey(order, group)
+            case orders.Train() as order, _, Worker() as worker:
                 return train(worker, order)
-            case orders.Score(), Worker() as worker:
-                return Scorer(worker).score(worker.recipe.steps)
-            case orders.Predict(), Worker() as worker:
+            case orders.Score() as order, _, Worker() as worker:
+                return score_saved(worker, order)
+            case orders.Predict(), _, Worker() as worker:
                 return Scorer(worker).predict()
         raise AssertionError(f"{order} came out of turn")
 
-    def explain(self, error: Exception) -> str:
-        """One sentence where the cause is known, and the traceback where it may be ours."""
-        if self._worker:
-            recipe = self._worker.recipe
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
-                return (
-                    f"A slice of {recipe.slice_size} images does not fit in its memory. Try --slice-size "
-                    f"{max(1, recipe.slice_size // 2)}: the batch stays the same."
-                )
-            if is_reference(recipe.model) and recipe.model.rpartition(":")[0] in traceback.format_exc():
-                return blame(recipe.model, error)
-        return "\n" + traceback.format_exc().rstrip()
+    def explain(self, error: Exception) -> ReplicaError:
+        gpu = None
+        with contextlib.suppress(RuntimeError):  # CUDA itself may be what is broken
+            if self._device != "cpu":
+                gpu = find_gpus()[int(self._device.partition(":")[2])]
+        return explain(error, self._rank, self._recipe, gpu)
+
+    def _meet(self, order: orders.Meet) -> bool:
+        if self._group:
+            self._group.close()
+            self._group = None
+        ranks = order.plan.ranks_on(order.machine)
+        if self._place >= len(ranks):
+            return True
+        self._rank = ranks[self._place]
+        self._device = order.plan.seats[self._rank].device
+        take_seat(order.plan, self._rank)
+        store = self._stores.at(order.venue)
+        self._group = Group(self._rank, order.plan, order.venue, store, order.pulses.of(self._place))
+        return self._group.size == 1 or self._group.carries_true()

@@ -1,18 +1,13 @@
-"""Ways to leave every replica with the total of all replicas' sums.
+"""Ways to total all replicas' sums, and to have every replica's weights updated by that total."""
 
-Each meets the others before it moves data, so that the ledger can tell waiting from exchanging.
-"""
-
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast.engine.sums import Sums
+from abreast.engine.sums import Sums, copy_each
 from abreast.engine.worker import Worker
 from abreast.errors import RunError
-from abreast.hardware.shared_memory import SharedArray
-from abreast.ledger import Stopwatch
+from abreast.optim.optimizers import OPTIMIZERS, Piece
 
 BUCKET_BYTES = 16 * 2**20
 
@@ -20,9 +15,25 @@ BUCKET_BYTES = 16 * 2**20
 class Exchange:
     """A replica that is alone has nothing to exchange. The others override some of these moments."""
 
-    def __init__(self, worker: Worker, watch: Stopwatch) -> None:
-        self._worker, self._group, self._watch = worker, worker.group, watch
-        self.sums = Sums(worker.model, self._allocate)
+    meets_each_turn = False
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._group = worker, worker.group
+        self.sums = Sums(worker.model, self._allocate_sums)
+        self.gradients = self.sums.gradients  # the part of the total that this replica updates by
+        slots = OPTIMIZERS[worker.recipe.optimizer].slots
+        self.slots = {slot: self._allocate_slot(self.sums.packing.size) for slot in slots}
+
+    def pieces(self) -> list[Piece]:
+        """What this replica's optimizer updates."""
+        gradients, *slots = map(self.sums.packing.views, (self.gradients, *self.slots.values()))
+        return [
+            Piece(parameter, gradients[name], [slot[name] for slot in slots], decays=parameter.ndim > 1)
+            for name, parameter in self.sums.parameters.items()
+        ]
+
+    def take_weights(self) -> None:
+        """The model holds the weights that training starts from."""
 
     def before_last_slice(self) -> None:
         """The next backward pass is this replica's last of the step."""
@@ -31,59 +42,121 @@ class Exchange:
         """Each replica has computed one more slice, if one was left for it."""
 
     def finish(self) -> None:
-        """Afterwards `sums` holds the total."""
+        """Afterwards `gradients` and the tail of the sums hold totals."""
 
-    def _allocate(self, count: int) -> Tensor:
+    def squared_norm(self) -> Tensor:
+        """Of the whole gradient."""
+        return self.gradients.dot(self.gradients)
+
+    def after_update(self) -> None:
+        """Afterwards the model holds the new weights."""
+
+    def close(self) -> None:
+        self._worker.model.zero_grad()
+
+    def _allocate_sums(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=self._worker.backend.dtype, device=self._worker.backend.device)
 
-    def _wait_for_peers(self) -> None:
-        with self._watch.phase("peers"):
-            self._group.meet()
+    _allocate_slot = _allocate_sums
 
 
 class SharedMemory(Exchange):
-    """The sums lie side by side in memory that all can reach, and each replica totals one stretch."""
+    """A machine's sums lie side by side in memory, and each of its replicas totals one stretch."""
 
-    def _allocate(self, count: int) -> Tensor:
+    def _allocate_sums(self, count: int) -> Tensor:
         group = self._group
-        shape = (group.size, -(-count // 1024) * 1024)
-        dtype = np.float64 if self._worker.backend.dtype == torch.float64 else np.float32
-        if group.leads:
-            self._memory = SharedArray(shape, dtype)
-            group.store.set("sums", self._memory.path)
-        else:
-            self._memory = SharedArray(shape, dtype, group.store.get("sums").decode())
-        everyone = torch.from_numpy(self._memory.array)
-        self._stretches = everyone.tensor_split(group.size, dim=1)[group.rank].unbind()
-        return everyone[group.rank, :count]
+        rows = group.shared_rows(len(group.neighbours), count, self._worker.backend.dtype)
+        self._machine_total = rows[0]
+        self._stretches = rows[:, group.stretch(count)].unbind()
+        return rows[group.place]
 
     def finish(self) -> None:
-        self._wait_for_peers()
-        with self._watch.phase("exchange"):
-            total, *others = self._stretches
-            for stretch in others:
-                total.add_(stretch)
-            for stretch in others:
-                stretch.copy_(total)
-            self._group.meet()
+        total, *others = self._stretches
+        self._group.meet_neighbours()
+        for stretch in others:
+            total.add_(stretch)
+        self._group.sum_over_machines(self._machine_total)
+        for stretch in others:
+            stretch.copy_(total)
+        self._group.meet_neighbours()
+
+
+class Host(Exchange):
+    """The weights and the optimizer's state lie once in host memory, and each replica updates a stretch."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        size = self.sums.packing.size
+        self._weights = self._allocate_slot(size)
+        self._stretch = self._group.stretch(size)
+        self.gradients, *self._other_gradients = self._rows[:, self._stretch]
+        self._norms = self._allocate_slot(self._group.size)
+
+    def _allocate_sums(self, count: int) -> Tensor:
+        self._rows = self._group.shared_rows(self._group.size, count, self._worker.backend.dtype)
+        self._own = self._rows[self._group.rank]
+        return super()._allocate_sums(count) if self._worker.plan.on_gpus else self._own
+
+    def _allocate_slot(self, count: int) -> Tensor:
+        return self._group.shared_rows(1, count, self._worker.backend.dtype)[0]
+
+    def pieces(self) -> list[Piece]:
+        pieces = []
+        for name, place in self.sums.packing.places.items():
+            part = slice(max(place.start, self._stretch.start), min(place.stop, self._stretch.stop))
+            if part.start < part.stop:
+                slots, decays = (
+                    [flat[part] for flat in self.slots.values()],
+                    self.sums.parameters[name].ndim > 1,
+                )
+                pieces.append(Piece(self._weights[part], self._rows[0, part], slots, decays))
+        return pieces
+
+    @torch.no_grad()
+    def take_weights(self) -> None:
+        if self._group.leads:
+            for name, view in self.sums.packing.views(self._weights).items():
+                view.copy_(self.sums.parameters[name])
+
+    def finish(self) -> None:
+        if self._worker.plan.on_gpus:
+            self._own.copy_(self.sums.flat)
+        self._group.meet()
+        for gradients in self._other_gradients:
+            self.gradients.add_(gradients)
+        self._norms[self._group.rank] = super().squared_norm()
+        tail = self._rows[:, self.sums.packing.size :].sum(0)
+        self._group.meet()
+        self.sums.tail.copy_(tail)
+
+    def squared_norm(self) -> Tensor:
+        return self._norms.sum().to(self._worker.backend.device)
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        self._group.meet()
+        views = self.sums.packing.views(self._weights.to(self._worker.backend.device))
+        copy_each([*self.sums.parameters.values()], [*views.values()])
 
 
 class AllReduce(Exchange):
     """Sends each bucket of gradients as soon as it is complete, while the backward pass goes on."""
 
-    def __init__(self, worker: Worker, watch: Stopwatch) -> None:
-        super().__init__(worker, watch)
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        sums, self._halved = self.sums, worker.plan.bf16_gradients
         self._buckets: list[tuple[Tensor, set[Tensor]]] = []
         start, members = 0, set[Tensor]()
-        for parameter, end in self.sums.gradient_ends.items():
-            members.add(parameter)
-            if (end - start) * self.sums.flat.itemsize >= BUCKET_BYTES:
-                self._buckets.append((self.sums.flat[start:end], members))
-                start, members = end, set()
-            parameter.register_post_accumulate_grad_hook(self._gradient_is_ready)
-        self._rest = self.sums.flat[start:]  # with the loss and the statistics, which come last
+        for name, place in sums.packing.places.items():
+            members.add(sums.parameters[name])
+            full = (place.stop - start) * sums.flat.itemsize >= BUCKET_BYTES
+            if full or (self._halved and place.stop == sums.packing.size):
+                self._buckets.append((sums.flat[start : place.stop], members))
+                start, members = place.stop, set()
+        self._rest = sums.flat[start:]  # with the loss and the statistics, which are never rounded
+        self._hooks = [p.register_post_accumulate_grad_hook(self._is_ready) for p in sums.parameters.values()]
         self._ready: set[Tensor] | None = None
-        self._sent: list[dist.Work] = []
+        self._sent: list[tuple[dist.Work, Tensor]] = []
 
     def before_last_slice(self) -> None:
         self._ready = set()
@@ -92,13 +165,20 @@ class AllReduce(Exchange):
         self._ready = None
         while len(self._sent) < len(self._buckets):  # held up by a parameter that got no gradient here
             self._send_next()
-        self._wait_for_peers()
-        with self._watch.phase("exchange"):
-            self._group.sum(self._rest)
-            while self._sent:
-                self._sent.pop().wait()
+        self._group.sum(self._rest)
+        with self._group.pulse.waiting():
+            for (bucket, _), (work, sent) in zip(self._buckets, self._sent, strict=True):
+                work.wait()
+                if self._halved:
+                    bucket.copy_(sent)
+        self._sent.clear()
 
-    def _gradient_is_ready(self, parameter: Tensor) -> None:
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _is_ready(self, parameter: Tensor) -> None:
         if self._ready is None:
             return
         if parameter in self._ready:
@@ -112,31 +192,39 @@ class AllReduce(Exchange):
             self._send_next()
 
     def _send_next(self) -> None:
-        self._sent.append(dist.all_reduce(self._buckets[len(self._sent)][0], async_op=True))
+        bucket = self._buckets[len(self._sent)][0]
+        sent = bucket.bfloat16() if self._halved else bucket
+        self._sent.append((dist.all_reduce(sent, async_op=True), sent))
 
 
 class InOrder(Exchange):
     """Adds the slices one by one in their own order, so that who computed them leaves no trace."""
 
-    def __init__(self, worker: Worker, watch: Stopwatch) -> None:
-        super().__init__(worker, watch)
+    meets_each_turn = True
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
         self._total = torch.zeros_like(self.sums.flat)
         self._received = torch.zeros_like(self.sums.flat)
 
     def after_turn(self, turn: int) -> None:
-        self._wait_for_peers()
-        with self._watch.phase("exchange"):
-            slices_left = len(self._worker.recipe.slices) - turn * self._group.size
-            for rank in range(min(self._group.size, slices_left)):
-                part = self.sums.flat if rank == self._group.rank else self._received
-                self._group.broadcast([part], rank)
-                self._total.add_(part)
-            self.sums.flat.zero_()
+        self._group.meet()  # or the first sender would not wait, and would seem to have been last
+        slices_left = len(self._worker.recipe.slices) - turn * self._group.size
+        for rank in range(min(self._group.size, slices_left)):
+            part = self.sums.flat if rank == self._group.rank else self._received
+            self._group.broadcast([part], rank)
+            self._total.add_(part)
+        self.sums.flat.zero_()
 
     def finish(self) -> None:
-        with self._watch.phase("exchange"):
-            self.sums.flat.copy_(self._total)
-            self._total.zero_()
+        self.sums.flat.copy_(self._total)
+        self._total.zero_()
 
 
-EXCHANGES = {"none": Exchange, "shared-memory": SharedMemory, "all-reduce": AllReduce, "in-order": InOrder}
+EXCHANGES = {
+    "none": Exchange,
+    "shared-memory": SharedMemory,
+    "host": Host,
+    "all-reduce": AllReduce,
+    "in-order": InOrder,
+}

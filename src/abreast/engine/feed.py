@@ -1,6 +1,7 @@
 """What the training loop is fed: each of this replica's slices in turn, as inputs on the device."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
@@ -15,18 +16,36 @@ from abreast.data.resident import ResidentImages
 from abreast.engine.worker import Worker
 from abreast.events import Note
 from abreast.ledger import Stopwatch
+from abreast.plan import Shares, dealt
 
 Pick = tuple[Ints, Ints]  # samples, and which view of each
 Inputs = Generator[tuple[Tensor, Tensor], None, None]  # with their targets
+Source = Callable[[Iterable[Pick]], Inputs]
 
 
-def picks(worker: Worker) -> Iterable[Pick]:
-    """This replica's slices of every step."""
-    recipe = worker.recipe
-    slices = [recipe.slices[number] for number in worker.plan.share(worker.group.rank, len(recipe.slices))]
-    for step in range(recipe.steps):
-        samples, views = pick(worker, step * recipe.batch_size, (step + 1) * recipe.batch_size)
-        yield from ((samples[part], views[part]) for part in slices)
+class Feed:
+    """This replica's slices of step after step. A source reads ahead, so new shares need a new start."""
+
+    def __init__(self, worker: Worker, source: Source) -> None:
+        self._worker, self._source = worker, source
+        self._shares: Shares = ()
+        self._inputs = source(())
+
+    def at(self, step: int, shares: Shares) -> Inputs:
+        if shares != self._shares:
+            self.close()
+            self._shares, self._inputs = shares, self._source(self._picks(step, shares))
+        return self._inputs
+
+    def close(self) -> None:
+        self._inputs.close()
+
+    def _picks(self, first_step: int, shares: Shares) -> Iterable[Pick]:
+        recipe = self._worker.recipe
+        slices = [recipe.slices[number] for number in dealt(shares, self._worker.group.rank)]
+        for step in range(first_step, recipe.steps):
+            samples, views = pick(self._worker, step * recipe.batch_size, (step + 1) * recipe.batch_size)
+            yield from ((samples[part], views[part]) for part in slices)
 
 
 def pick(worker: Worker, start: int, stop: int) -> Pick:
@@ -35,15 +54,15 @@ def pick(worker: Worker, start: int, stop: int) -> Pick:
     return samples, epochs % recipe.views if recipe.views else epochs
 
 
-def training_images(worker: Worker, watch: Stopwatch) -> Inputs:
+def training_images(worker: Worker, watch: Stopwatch) -> Source:
     if worker.plan.resident:
-        with watch.phase("input"):
+        with watch.account("input"):
             resident = _resident_images(worker)
         if resident:
-            return _from_device(worker, resident, watch)
-        if worker.group.leads:
+            return functools.partial(_from_device, worker, resident, watch)
+        if worker.group.speaks:
             worker.tell(Note("The images do not fit on the device after all, so they come from the host."))
-    return augmented_images(worker, picks(worker), watch)
+    return functools.partial(augmented_images, worker, watch)
 
 
 def _resident_images(worker: Worker) -> ResidentImages | None:
@@ -54,28 +73,31 @@ def _resident_images(worker: Worker) -> ResidentImages | None:
     )
 
     def load(chunk: Ints) -> dict[int, Pixels]:
-        return {row: image for row in chunk.tolist() if (image := loader.training_image(row)) is not None}
+        with loader.meter.batch():
+            return {row: image for row in chunk.tolist() if (image := loader.training_image(row)) is not None}
 
     resident = ResidentImages(loader, worker.recipe, lambda tensor: backend.upload(backend.stage(tensor)))
     return resident if resident.fill(_ahead(worker, load, chunks), worker.plan.spare_bytes) else None
 
 
-def _from_device(worker: Worker, resident: ResidentImages, watch: Stopwatch) -> Inputs:
-    for samples, views in picks(worker):
-        with watch.phase("input"):
+def _from_device(
+    worker: Worker, resident: ResidentImages, watch: Stopwatch, wanted: Iterable[Pick]
+) -> Inputs:
+    for samples, views in wanted:
+        with watch.account("input"):
             pixels, targets = resident.augmented(samples, views)
             images = worker.backend.normalise(pixels)
         yield images, targets
 
 
-def augmented_images(worker: Worker, wanted: Iterable[Pick], watch: Stopwatch) -> Inputs:
+def augmented_images(worker: Worker, watch: Stopwatch, wanted: Iterable[Pick]) -> Inputs:
     with contextlib.closing(staged(worker, lambda job: worker.loader.augmented(*job), wanted)) as batches:
         while True:
-            with watch.phase("input"):
+            with watch.account("input"):
                 batch = next(batches, None)
             if batch is None:
                 return
-            with watch.phase("copy"):
+            with watch.account("copy"):
                 inputs = on_device(worker, batch)
             yield inputs
 

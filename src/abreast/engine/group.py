@@ -1,80 +1,110 @@
-"""The replicas as a torch.distributed group, which listens on the loopback interface only."""
+"""The replicas as a torch.distributed group."""
 
 import datetime
+import itertools
 import os
-import socket
-import sys
 from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast.engine.orders import Venue
 from abreast.engine.pulse import Pulse
-from abreast.errors import InputError
+from abreast.hardware.shared_memory import SharedArray
 from abreast.plan import Plan
 
-_HOST = "127.0.0.1"
-
 # Watching for dead replicas is the launcher's job. One that waits for a slow download must not give up.
-_PATIENCE = datetime.timedelta(days=1)
+PATIENCE = datetime.timedelta(days=1)
 
-
-def open_meeting_place(port: int) -> tuple[dist.Store, int]:
-    """Port 0 is any free one. Left to bind for itself, a store would listen on every interface."""
-    try:
-        listener = socket.create_server((_HOST, port))
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise InputError(
-            f"Cannot listen on port {port}: {cause}. Without --port a free one is used."
-        ) from None
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        _HOST,
-        port,
-        is_master=True,
-        timeout=_PATIENCE,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    return store, port
+_PAGE = 1024  # elements; replicas that write next to each other should not share a cache line
 
 
 class Group:
-    def __init__(self, rank: int, plan: Plan, port: int, store: dist.Store | None, pulse: Pulse) -> None:
-        self.rank, self.pulse = rank, pulse
-        self.size = plan.replicas
-        self.store = store or dist.TCPStore(_HOST, port, timeout=_PATIENCE)
+    def __init__(self, rank: int, plan: Plan, venue: Venue, store: dist.Store, pulse: Pulse) -> None:
+        self.rank, self.size, self.pulse = rank, plan.replicas, pulse
+        self.neighbours = plan.ranks_on(plan.seats[rank].machine)  # itself among them
+        self.place = self.neighbours.index(rank)
+        self._store = dist.PrefixStore(venue.round, store)
         self._device = torch.device(plan.seats[rank].device)
+        self._names = itertools.count()
+        self._machines = plan.machines
+        self._local: Any = None  # groups within the whole
+        self._firsts: Any = None
         if self.size == 1:
             return
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
-            "lo" if sys.platform == "linux" else "lo0"
-        )
+        if venue.interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = venue.interface
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={venue.interface}"  # or eth1 would also mean eth10
         # NCCL refuses two ranks on one card.
-        nccl = self._device.type == "cuda" and len({seat.device for seat in plan.seats}) == self.size
-        dist.init_process_group(
-            "nccl" if nccl else "gloo",
-            store=self.store,
-            rank=rank,
-            world_size=self.size,
-            timeout=_PATIENCE,
-            device_id=self._device if nccl else None,
-        )
+        nccl = plan.on_gpus and len({(seat.machine, seat.device) for seat in plan.seats}) == self.size
+        backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+        with pulse.waiting():
+            dist.init_process_group(
+                backend, store=self._store, rank=rank, world_size=self.size, timeout=PATIENCE
+            )
+            if plan.machines > 1:
+                machines = [plan.ranks_on(machine) for machine in range(plan.machines)]
+                self._local, _ = dist.new_subgroups_by_enumeration(machines, PATIENCE, "gloo")
+                self._firsts = dist.new_group([ranks[0] for ranks in machines], PATIENCE, "gloo")
+
+    def close(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def speaks(self) -> bool:
+        """To its launcher, of what all replicas know alike."""
+        return self.place == 0
+
+    def carries_true(self) -> bool:
+        """Whether known numbers arrive as they were sent. Some links fail without any error."""
+        pattern = torch.arange(2**20, device=self._device, dtype=torch.float32) % 251
+        summed, passed = pattern + self.rank, pattern * (self.rank + 1)
+        self.sum(summed)
+        self.broadcast([passed], self.size - 1)
+        return summed.equal(pattern * self.size + sum(range(self.size))) and passed.equal(pattern * self.size)
+
     def meet(self) -> None:
-        """Nothing that follows on the device begins before every replica has got this far."""
-        self.sum(torch.zeros(1, device=self._device))
+        self.sum(torch.zeros(1))
+
+    def meet_neighbours(self) -> None:
+        if len(self.neighbours) > 1:
+            with self.pulse.waiting():
+                dist.all_reduce(torch.zeros(1), group=self._local)
 
     def sum(self, tensor: Tensor) -> None:
         if self.size > 1:
             with self.pulse.waiting():
                 dist.all_reduce(tensor)
+
+    def sum_over_machines(self, shared: Tensor) -> None:
+        """Each machine's replicas share one tensor, and only the first of them sends it."""
+        if self._machines > 1:
+            self.meet_neighbours()
+            if self.speaks:
+                with self.pulse.waiting():
+                    dist.all_reduce(shared, group=self._firsts)
+            self.meet_neighbours()
+
+    def least(self, numbers: list[float]) -> list[float]:
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > 1 and numbers:
+            with self.pulse.waiting():
+                dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return tensor.tolist()
+
+    def gather(self, numbers: list[float]) -> list[list[float]]:
+        table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
+        table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        self.sum(table)
+        return table.tolist()
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         if self.size > 1:
@@ -84,3 +114,22 @@ class Group:
                     dist.broadcast(dense, source)
                 if not tensor.is_contiguous():
                     tensor.detach().copy_(dense)
+
+    def shared_rows(self, rows: int, length: int, dtype: torch.dtype) -> Tensor:
+        """Zeros that all replicas of this machine see. All must ask for them, in the same order."""
+        shape = (rows, -(-length // _PAGE) * _PAGE)
+        kind = np.float64 if dtype == torch.float64 else np.float32
+        key = f"rows/{self.neighbours[0]}/{next(self._names)}"
+        if self.speaks:
+            memory = SharedArray(shape, kind)
+            self._store.set(key, memory.path)
+        else:
+            with self.pulse.waiting():
+                memory = SharedArray(shape, kind, self._store.get(key).decode())
+        self.meet_neighbours()  # its maker may let go once all have mapped it
+        return torch.from_numpy(memory.array)[:, :length]
+
+    def stretch(self, length: int) -> slice:
+        """This replica's part of some work that its machine's replicas divide."""
+        size = -(-length // (len(self.neighbours) * _PAGE)) * _PAGE
+        return slice(min(length, self.place * size), min(length, (self.place + 1) * size))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from abreast.engine.worker import Worker
-from abreast.errors import RunError
 from abreast.events import Progress, Scored, Stepped
 from abreast.ledger import Mark, Stopwatch
+from abreast.models.weights import Tensors
 from abreast.optim.schedule import learning_rate
 from abreast.runs.logs import TensorBoardLog
 
@@ -22,27 +22,37 @@ STEPS_AHEAD = 2  # that the host may queue; further would only hold more batches
 
 
 class Journal:
-    def __init__(self, worker: Worker, watch: Stopwatch, run: Path) -> None:
+    def __init__(self, worker: Worker, watch: Stopwatch, run: Path | None) -> None:
         self._worker, self._watch = worker, watch
-        self._board = TensorBoardLog(run) if worker.group.leads else None
+        self._board = TensorBoardLog(run) if run else None
         self._period = math.ceil(worker.recipe.steps / MOST_LOSS_POINTS)
-        self._loss_sum = torch.zeros((), dtype=worker.backend.dtype, device=worker.backend.device)
-        self._downloads: deque[tuple[int, Callable[[], float]]] = deque()
+        # The sum of the finite losses since the last report, and their number.
+        self._losses = torch.zeros(2, dtype=torch.float64, device=worker.backend.device)
+        self._reported = torch.zeros((), dtype=torch.float64)
+        self._downloads: deque[tuple[int, Callable[[], list[float]]]] = deque()
         self._queued: deque[Mark] = deque()
         self._progress_due = 0.0
-        self.loss = math.nan
+
+    def state(self) -> Tensors:
+        return {"journal/losses": self._losses, "journal/reported": self._reported}
+
+    @property
+    def loss(self) -> float:
+        return float(self._reported)
 
     def progress(self, stage: str, done: int, total: int) -> None:
         if time.monotonic() >= self._progress_due or done == total:
             self._progress_due = time.monotonic() + PROGRESS_SECONDS
-            self._worker.tell(Progress(self._worker.group.rank, stage, done, total, self._watch.read()))
+            self._worker.tell(
+                Progress(self._worker.group.rank, stage, done, total, self._watch.read().ledger)
+            )
 
     def stepped(self, done: int, loss: Tensor) -> None:
         recipe, backend = self._worker.recipe, self._worker.backend
-        self._loss_sum += loss
+        self._losses += torch.stack([loss.nan_to_num(0, 0, 0), loss.isfinite()])
         if done % self._period == 0 or done == recipe.steps:
-            self._downloads.append((done, backend.download(self._loss_sum / ((done - 1) % self._period + 1))))
-            self._loss_sum.zero_()
+            self._downloads.append((done, backend.download(self._losses)))
+            self._losses.zero_()
         self._queued.append(backend.mark())
         while self._queued and (len(self._queued) > STEPS_AHEAD or self._queued[0].reached()):
             self._queued.popleft().wait()
@@ -53,18 +63,17 @@ class Journal:
         recipe = self._worker.recipe
         while self._downloads and self._downloads[0][0] <= up_to:
             step, read = self._downloads.popleft()
-            self.loss = read()
-            if not math.isfinite(self.loss):
-                raise RunError(
-                    f"Training diverged: the loss is {self.loss} at step {step}. "
-                    "Try a lower --lr, or --clip 1."
+            total, count = read()
+            if count:
+                self._reported.fill_(total / count)
+                self.record(
+                    Stepped(step, step * recipe.batch_size, self.loss, learning_rate(recipe, step - 1))
                 )
-            self.record(Stepped(step, step * recipe.batch_size, self.loss, learning_rate(recipe, step - 1)))
 
     def record(self, event: Stepped | Scored) -> None:
-        """All replicas know the same losses and scores, and the leader speaks for them."""
         if self._board:
             self._board(event)
+        if self._worker.group.speaks:
             self._worker.tell(event)
 
     def close(self) -> None:

@@ -2,83 +2,89 @@
 
 import contextlib
 import functools
-import math
+import signal
 import time
 
-from torch import nn
+import torch
 
 from abreast.engine.features import FeatureTable
-from abreast.engine.feed import Inputs, picks, training_images
+from abreast.engine.feed import Feed, Source, training_images
+from abreast.engine.huddle import Agreement, Huddle
 from abreast.engine.journal import Journal
 from abreast.engine.orders import Train, Trained
-from abreast.engine.scoring import Scorer
+from abreast.engine.pauses import Pauses
 from abreast.engine.step import Stepper
 from abreast.engine.worker import Worker
 from abreast.events import Note
-from abreast.ledger import Stopwatch, stepping_seconds
-from abreast.models.weights import save_weights
+from abreast.ledger import Stopwatch
+from abreast.models.weights import Tensors, changed_model, read_tensors
 from abreast.tasks.task import Forward
-
-MOST_SCORINGS = 10
-SAVE_SECONDS = 30.0  # the least between two saves before the last
-WARM_UP_STEPS = 3  # kernels are chosen and memory is first touched in these
 
 
 def train(worker: Worker, order: Train) -> Trained:
-    recipe = worker.recipe
-    watch = Stopwatch(worker.backend.mark, time.time() - order.began, worker.group.pulse.enter)
-    with watch.phase("startup"):
-        stepper, scorer, journal = Stepper(worker, watch), Scorer(worker), Journal(worker, watch, order.run)
-        worker.group.meet()
-    forward, inputs, precomputed = _choose_feed(worker, watch, journal)
-    # Features that were computed beforehand are most of a run's work, so its speed must include them.
-    warm_up = 0 if precomputed else min(WARM_UP_STEPS, recipe.steps // 2)
-    warm_up_seconds = 0.0
-    period, save_due, scored = _scoring_period(worker), time.monotonic() + SAVE_SECONDS, None
+    group, steps, done = worker.group, worker.recipe.steps, order.step
+    watch = Stopwatch(worker.backend.mark, time.time() - order.began, group.pulse.enter)
+    with watch.account("startup"):
+        stepper, journal = Stepper(worker, watch), Journal(worker, watch, order.run if group.speaks else None)
+        pauses = Pauses(worker, order, watch, stepper, journal)
+        if done:
+            _restore(worker, pauses.state())
+        stepper.begin()
+        group.meet()
+    forward, source, precomputed = _choose_source(worker, watch, journal, done < steps)
+    feed, huddle, agreed = Feed(worker, source), Huddle(worker, watch, done, precomputed), Agreement()
+    # A scheduler sends this to every process of a job, and all must go on until they have saved.
+    signal.signal(signal.SIGTERM, lambda *_: group.pulse.ask_to_stop())
+    # The compiler and cuDNN's search for kernels do their work in the first step.
+    account = "startup" if worker.plan.compile or worker.plan.on_gpus else None
 
-    with contextlib.closing(journal), contextlib.closing(inputs):
-        for done in range(1, recipe.steps + 1):
-            journal.stepped(done, stepper.step(done - 1, forward, inputs))
-            if done == warm_up:
-                warm_up_seconds = stepping_seconds(watch.read(wait=True))
-            if (recipe.steps - done) % period == 0 and done >= min(period // 2, recipe.steps):
-                journal.read_losses(up_to=done)
-                with stepper.average.in_place():
-                    # Saved first, so that nothing that goes wrong in scoring can cost the weights.
-                    with watch.phase("checkpoint"):
-                        if worker.group.leads and (done == recipe.steps or time.monotonic() > save_due):
-                            save_weights(worker.model, order.weights)
-                            save_due = time.monotonic() + SAVE_SECONDS
-                        worker.group.meet()
-                    with watch.phase("eval"):
-                        if scored := scorer.score(done):
-                            journal.record(scored)
+    with contextlib.closing(journal), contextlib.closing(feed):
+        pauses.after_step(done, agreed_to_save=False)
+        while done < steps and not (agreed.stop or pauses.out_of_patience):
+            with watch.account(account) if account else contextlib.nullcontext():
+                loss = stepper.step(done, huddle.shares, forward, feed.at(done, huddle.shares))
+            done, account, agreed = done + 1, None, Agreement()
+            group.pulse.begin_stepping()
+            journal.stepped(done, loss)
+            if huddle.is_due(done) or done == steps:
+                agreed = huddle.meet(done, pauses.wants_to_save())
+                pauses.check_numbers(done)
+            pauses.after_step(done, agreed.save)
 
-    ledger = watch.read(wait=True)
-    speed = (recipe.steps - warm_up) * recipe.batch_size / (stepping_seconds(ledger) - warm_up_seconds)
-    return Trained(journal.loss, scored, speed, ledger)
+        stopped = done < steps and not pauses.out_of_patience
+        if stopped:
+            pauses.stop(done)
+        scored = None if stopped else pauses.finish(done)
+    huddle.pool(done)
+    with contextlib.suppress(RuntimeError):
+        group.meet()  # no machine may leave before the others have its books; after that, any may
+    return Trained(group.rank, done, stopped, journal.loss, scored, huddle.accounted(), list(watch.spans))
 
 
-def _choose_feed(worker: Worker, watch: Stopwatch, journal: Journal) -> tuple[Forward, Inputs, bool]:
-    """What a step computes, what on, and whether a frozen backbone's part is already done."""
-    if not worker.backbone:
-        return worker.head, training_images(worker, watch), False
-    with watch.phase("startup"):
-        low = worker.backend.low_dtype
-        backbone = worker.backbone.lowered(low) if low else worker.backbone
-    if worker.recipe.views:
-        table = FeatureTable(worker, backbone, watch)
+@torch.no_grad()
+def _restore(worker: Worker, state: Tensors) -> None:
+    """One replica reads the checkpoint, so that machines need share no files."""
+    path = worker.weights
+    if path and worker.group.rank == worker.source:
+        saved = read_tensors(path)
+        for name, tensor in state.items():
+            if name not in saved or saved[name].shape != tensor.shape:
+                raise changed_model(path, f"It has no {name} of shape {tuple(tensor.shape)}.")
+            tensor.copy_(saved[name])
+    worker.group.broadcast(state.values(), worker.source)
+
+
+def _choose_source(
+    worker: Worker, watch: Stopwatch, journal: Journal, has_steps_left: bool
+) -> tuple[Forward, Source, int | None]:
+    """What a step computes, what on, and how many images have passed a frozen backbone beforehand."""
+    if worker.backbone and worker.recipe.views and has_steps_left:
+        table = FeatureTable(worker, worker.backbone.example_features.shape[1:], watch)
         if table.bytes <= worker.plan.spare_bytes:
-            table.fill(functools.partial(journal.progress, "features"))
-            return worker.head, table.look_up(picks(worker)), True
-        if worker.group.leads:
+            return worker.head, table.look_up, table.fill(functools.partial(journal.progress, "features"))
+        if worker.group.speaks:
             need = f"{table.bytes / 2**30:.2g} GB"
             worker.tell(Note(f"The views' features would take {need}, so they are computed in every epoch."))
-    return nn.Sequential(backbone, worker.head), training_images(worker, watch), False
-
-
-def _scoring_period(worker: Worker) -> int:
-    """In steps: an epoch or more, and long enough that scoring stays a small part of the run."""
-    recipe, dataset = worker.recipe, worker.dataset
-    images = max(len(dataset.train.array), 4 * len(dataset.val.array))
-    return math.ceil(max(images / recipe.batch_size, recipe.steps / MOST_SCORINGS))
+    with watch.account("startup"):
+        forward = worker.forward()
+    return forward, training_images(worker, watch), None

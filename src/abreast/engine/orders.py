@@ -7,11 +7,12 @@ from typing import Any, Generic, TypeVar
 from abreast.data.cache import CacheShare
 from abreast.data.dataset import Dataset
 from abreast.engine.pulse import Pulses
-from abreast.events import Scored
-from abreast.hardware.machine import Machine
-from abreast.ledger import Ledger
+from abreast.events import Accounted, Scored
+from abreast.hardware.machine import Gpu
+from abreast.hardware.membership import Membership
+from abreast.ledger import Loading, Span
 from abreast.models.facts import ModelFacts, ModelSpec
-from abreast.plan import Plan
+from abreast.plan import Habits, Plan
 from abreast.recipe import Recipe
 
 Answer = TypeVar("Answer")
@@ -22,23 +23,18 @@ class Order(Generic[Answer]):
 
 
 @dataclass(frozen=True)
-class Inspect(Order[Machine]):
-    """Add what only torch can tell about the machine."""
+class Wake(Order[None]):
+    """Answer once you are ready for orders."""
 
-    machine: Machine
-    look_for_gpus: bool
+
+@dataclass(frozen=True)
+class FindGpus(Order[tuple[Gpu, ...]]):
+    pass
 
 
 @dataclass(frozen=True)
 class Describe(Order[ModelFacts]):
     spec: ModelSpec
-
-
-@dataclass(frozen=True)
-class Listen(Order[int]):
-    """Open the place where the replicas meet, and answer with its port."""
-
-    port: int
 
 
 @dataclass(frozen=True)
@@ -48,41 +44,120 @@ class DrawSheet(Order[bytes]):
 
 
 @dataclass(frozen=True)
+class Venue:
+    """Where replicas find each other."""
+
+    host: str
+    port: int
+    interface: str  # that their traffic takes; none leaves it to the user's environment
+    round: str = ""  # keeps one group's keys from an earlier one's
+
+
+@dataclass(frozen=True)
+class Listen(Order[Venue]):
+    """Open a venue on the loopback interface."""
+
+    port: int
+
+
+@dataclass(frozen=True)
+class Convene(Order[tuple[Venue, list[Any]]]):
+    """Find the other machines, and swap introductions with them. Those travel as JSON."""
+
+    membership: Membership
+    introduction: Any
+
+
+@dataclass(frozen=True)
+class Meet(Order[bool]):
+    """Leave the last group, and join a new one if there is a seat. The answer is whether its links work."""
+
+    plan: Plan
+    machine: int
+    venue: Venue
+    pulses: Pulses
+
+
+@dataclass(frozen=True)
 class Work:
     plan: Plan
     recipe: Recipe
     dataset: Dataset
     cache: CacheShare | None = None
-    weights: Path | None = None  # None starts afresh
+    weights: Path | None = None  # a model or a checkpoint; None starts afresh
+    source: int = 0  # the replica on whose machine that file is
 
 
 @dataclass(frozen=True)
 class Prepare(Order[None]):
-    """Take a seat, meet the others and build the model."""
+    """Build the model."""
 
     work: Work
-    port: int
-    pulses: Pulses
+
+
+@dataclass(frozen=True)
+class BeginTrials(Order[None]):
+    images: int  # of the first that will be timed
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """One replica's seconds in each step of a trial."""
+
+    first: float  # the whole of an untimed step before the others
+    slices: list[float]
+    update: list[float]
+    meeting: list[float]
+
+
+@dataclass(frozen=True)
+class TimeSteps(Order[StepTimes]):
+    """Steps that change no weight, with one slice of `images` real images for each replica."""
+
+    plan: Plan
+    images: int
+
+
+@dataclass(frozen=True)
+class Compare(Order[tuple[float, float]]):
+    """The relative errors of one plan's outputs and gradient, with another's taken as the truth."""
+
+    plan: Plan
+    truth: Plan
+    images: int
+
+
+@dataclass(frozen=True)
+class TimeInput(Order[tuple[Loading, float]]):
+    """What one image costs to load at first, and its seconds once it is cached."""
 
 
 @dataclass(frozen=True)
 class Trained:
+    rank: int
+    steps: int
+    stopped: bool  # by a signal, before the end
     loss: float
     scored: Scored | None
-    images_per_second: float
-    ledger: Ledger
+    accounted: Accounted
+    spans: list[Span]
 
 
 @dataclass(frozen=True)
 class Train(Order[Trained]):
-    run: Path
-    weights: Path
+    run: Path | None  # None if another launcher writes this folder
+    habits: Habits
     began: float  # by `time.time`; all since then is start-up
+    step: int = 0  # of the checkpoint that the work was prepared from
 
 
 @dataclass(frozen=True)
 class Score(Order[Scored | None]):
-    """None if there was no readable image."""
+    """The answer is None if there was no readable image."""
+
+    step: int
+    weights: Path | None = None  # in place of those that the work was prepared with
+    board: Path | None = None  # the run whose TensorBoard curves get the score
 
 
 @dataclass(frozen=True)

@@ -6,28 +6,38 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import psutil
 
-from abreast.errors import RunError
+from abreast.errors import ReplicaError
 from abreast.hardware.shared_memory import SharedArray
 from abreast.ledger import PHASES
 
-_BEATS, _PHASE, _WAITING = range(3)
+_BEATS, _PHASE, _WAITING, _STEPPING, _STOP = range(5)
+
+LONG_LIMIT = 600.0  # seconds: a download, the compiler or a busy disk may show no progress for long
+STEADY_LIMIT = 60.0
+STOPPED_LIMIT = 5.0
 
 
 class Pulses:
     def __init__(self, replicas: int) -> None:
         self._table = SharedArray((replicas, 8), np.int64)  # a cache line each
 
-    def of(self, rank: int) -> "Pulse":
-        return Pulse(self._table.array[rank])
+    def of(self, place: int) -> "Pulse":
+        return Pulse(self._table.array[place])
 
     def beats(self) -> int:
         return int(self._table.array[:, _BEATS].sum())
 
-    def phase(self, rank: int) -> str:
-        return PHASES[self._table.array[rank, _PHASE]]
+    def phase(self, place: int) -> str:
+        return PHASES[self._table.array[place, _PHASE]]
 
-    def is_waiting(self, rank: int) -> bool:
-        return bool(self._table.array[rank, _WAITING])
+    def is_waiting(self, place: int) -> bool:
+        return bool(self._table.array[place, _WAITING])
+
+    def are_stepping(self) -> bool:
+        return bool(self._table.array[:, _STEPPING].any())
+
+    def ask_to_stop(self) -> None:
+        self._table.array[:, _STOP] = 1
 
 
 class Pulse:
@@ -40,6 +50,17 @@ class Pulse:
     def enter(self, phase: str) -> None:
         self._numbers[_PHASE] = PHASES.index(phase)
         self.beat()
+
+    def begin_stepping(self) -> None:
+        """From now on there is work to lose."""
+        self._numbers[_STEPPING] = 1
+
+    def ask_to_stop(self) -> None:
+        self._numbers[_STOP] = 1
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(self._numbers[_STOP])
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -56,21 +77,40 @@ class Watchdog:
 
     SECONDS = 0.25  # of one spell
 
-    def __init__(self, pulses: Pulses, processes: Sequence[int], limit: float) -> None:
-        self._pulses, self._processes, self._limit = pulses, processes, limit
-        self._beats, self._quiet = 0, 0.0
+    def __init__(self, pulses: Pulses, processes: Sequence[int], ranks: Sequence[int]) -> None:
+        self._pulses, self._processes, self._ranks = pulses, processes, ranks
+        self._beats, self._quiet, self._longest = 0, 0.0, 0.0
 
-    def check(self, busy: Sequence[int]) -> None:
+    def check(self, busy: Sequence[int], limit: float | None) -> None:
         """Called after a spell without a message. While any replica makes progress, the others may wait."""
-        beats = self._pulses.beats()
-        self._beats, self._quiet = beats, self._quiet + self.SECONDS if beats == self._beats else 0
-        if self._quiet < self._limit:
+        if (beats := self._pulses.beats()) != self._beats:
+            self._beats, self._quiet, self._longest = beats, 0.0, max(self._longest, self._quiet)
             return
-        stopped = [
-            rank for rank in busy if psutil.Process(self._processes[rank]).status() == psutil.STATUS_STOPPED
-        ]
-        rank = (stopped or [rank for rank in busy if not self._pulses.is_waiting(rank)] or busy)[0]
-        raise RunError(
-            f"Replica {rank} has {'been stopped' if stopped else 'made no progress'} for {self._limit:g} s, "
-            f"in the phase `{self._pulses.phase(rank)}`. If it is only slow, raise --stall-limit."
+        self._quiet += self.SECONDS
+        limit = limit or self._usual_limit(busy)
+        if self._quiet < min(limit, STOPPED_LIMIT):
+            return
+        if stopped := [place for place in busy if _is_stopped(self._processes[place])]:
+            raise self._alarm(stopped[0], "been stopped", "")
+        if self._quiet >= limit:
+            stuck = [place for place in busy if not self._pulses.is_waiting(place)]
+            what = "made no progress" if stuck else "had no answer from the other replicas"
+            raise self._alarm((stuck or busy)[0], what, " If it is only slow, raise --stall-limit.")
+
+    def _usual_limit(self, busy: Sequence[int]) -> float:
+        pausing = any(self._pulses.phase(place) in ("startup", "eval", "checkpoint") for place in busy)
+        steady = self._pulses.are_stepping() and not pausing
+        return max(STEADY_LIMIT if steady else LONG_LIMIT, 10 * self._longest)
+
+    def _alarm(self, place: int, what: str, remedy: str) -> ReplicaError:
+        rank, phase = self._ranks[place], self._pulses.phase(place)
+        return ReplicaError(
+            f"Replica {rank} has {what} for {self._quiet:g} s, in the phase `{phase}`.{remedy}", rank, "lost"
         )
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.NoSuchProcess:  # its death is about to be reported
+        return False

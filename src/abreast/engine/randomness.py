@@ -29,9 +29,11 @@ class PortableDraws(TorchFunctionMode):
     Rarer draws, and those from a generator that the model brings itself, are left to torch.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, compiled: bool = False) -> None:
         super().__init__()
         self._backend = backend
+        # Streams and pinning have no place in a graph.
+        self._draw = torch.compiler.disable(self._host_draw) if compiled else self._host_draw
         self._replacements: dict[Any, Callable[..., Tensor]] = {
             F.dropout: self._dropout,
             F.dropout2d: self._channel_dropout,
@@ -64,11 +66,13 @@ class PortableDraws(TorchFunctionMode):
         entries of any row are independent, and so are those of any column.
         """
         count = math.prod(shape)
-        drawn = torch.randint(-(2**31), 2**31, (3, math.isqrt(count) + 1), dtype=torch.int32, device="cpu")
-        if device.type != "cpu":
-            drawn = self._backend.upload(self._backend.stage(drawn))
+        drawn: Tensor = self._draw(math.isqrt(count) + 1, device)
         bits = (drawn[0, :, None] | 1).mul(drawn[1]).add_(drawn[2, :, None]).flatten()[:count]
         return (bits >> 9).float().add_(2**22 + 0.5).mul_(2**-23).view(tuple(shape))
+
+    def _host_draw(self, side: int, device: torch.device) -> Tensor:
+        drawn = torch.randint(-(2**31), 2**31, (3, side), dtype=torch.int32, device="cpu")
+        return drawn if device.type == "cpu" else self._backend.upload(self._backend.stage(drawn))
 
     def _normal(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.special.ndtri(self.uniform(shape, device))  # type: ignore[no-any-return]

@@ -1,8 +1,10 @@
-"""A replica's process: `python -m abreast.engine.replica RANK`, with the launcher on stdin and stdout."""
+"""A replica's process: `python -m abreast.engine.replica PLACE`, with the launcher on stdin and stdout."""
 
+import gc
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import traceback
@@ -31,7 +33,7 @@ class Link:
                 self._out.write(pickle.dumps(message))
                 self._out.flush()
             except BrokenPipeError:
-                os._exit(1)
+                _leave()
 
     def _receive(self, pipe: BinaryIO) -> None:
         try:
@@ -41,16 +43,24 @@ class Link:
             pass
         except BaseException:
             traceback.print_exc()
-        os._exit(1)  # the launcher is gone, and the main thread may be waiting for a peer that went with it
+        _leave()
+
+
+def _leave() -> None:
+    """The launcher is gone, and the main thread may be waiting for a peer that went with it."""
+    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with any compiler that we have started
 
 
 def main() -> None:
-    rank, link = int(sys.argv[1]), Link()
+    place, link = int(sys.argv[1]), Link()
     warnings.filterwarnings("ignore", module="PIL")  # a damaged image is reported by path instead
     keep_freed_memory(2**28)  # until the plan says how much; trials must run as training will
-    from abreast.engine.duties import Duties  # torch takes seconds, and the launcher may die meanwhile
+    gc.disable()  # torch makes a million objects that will never be garbage
+    from abreast.engine.duties import Duties  # which takes seconds, and the launcher may die meanwhile
 
-    duties = Duties(rank, link.send)
+    gc.freeze()
+    gc.enable()
+    duties = Duties(place, link.send)
     while True:
         order = link.orders.get()
         try:
@@ -59,7 +69,7 @@ def main() -> None:
             link.send(error)
         except Exception as error:
             # It stays alive, so that the others wait rather than fail with errors of their own.
-            link.send(RunError(f"Replica {rank} failed. {duties.explain(error)}"))
+            link.send(duties.explain(error))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from abreast.data.draws import Ints
 from abreast.engine.feed import on_device, staged
+from abreast.engine.orders import Score
 from abreast.engine.worker import Worker
 from abreast.events import Scored
+from abreast.models.weights import load_weights
+from abreast.runs.logs import TensorBoardLog
 
 _Chunk = tuple[Tensor, Tensor, Ints]  # inputs or outputs, targets, rows
 
@@ -62,6 +65,16 @@ class Scorer:
                 yield inputs, targets, batch.rows
         if room >= 0:
             self._features = kept
+
+
+def score_saved(worker: Worker, order: Score) -> Scored | None:
+    if order.weights:
+        load_weights(worker.model, order.weights)
+    scored = Scorer(worker).score(order.step)
+    if scored and order.board:
+        with contextlib.closing(TensorBoardLog(order.board)) as board:
+            board(scored)
+    return scored
 
 
 @contextlib.contextmanager

@@ -1,68 +1,113 @@
 """One step: this replica's slices, the exchange, and the update that all replicas make alike."""
 
+from collections.abc import Iterator
+
 import torch
+from torch import Tensor
 
 from abreast.data.draws import slice_seed
 from abreast.engine.exchange import EXCHANGES
-from abreast.engine.feed import Inputs
 from abreast.engine.randomness import PortableDraws, seed_everything
 from abreast.engine.worker import Worker
 from abreast.ledger import Stopwatch
+from abreast.models.weights import Tensors, filed_under
 from abreast.optim.average import WeightAverage
-from abreast.optim.optimizers import make_optimizer
+from abreast.optim.optimizers import Optimizer
 from abreast.optim.schedule import learning_rate
+from abreast.plan import Shares, dealt
 from abreast.tasks.task import Forward
+
+# Small gradients would vanish in fp16, so its loss is scaled up as far as they do not overflow.
+FIRST_SCALE = 2.0**12
+SCALE_DOUBLES_EVERY = 2000
 
 
 class Stepper:
     def __init__(self, worker: Worker, watch: Stopwatch) -> None:
         self._worker, self._watch = worker, watch
-        self._exchange = EXCHANGES[worker.plan.exchange](worker, watch)
+        self._exchange = EXCHANGES[worker.plan.exchange](worker)
         self._sums = self._exchange.sums
-        self._optimizer = make_optimizer(self._sums.parameters, worker.recipe)
-        self._scaler = torch.GradScaler(worker.backend.device.type, enabled=worker.plan.precision == "fp16")
-        self._draws = PortableDraws(worker.backend)
+        self._draws = PortableDraws(worker.backend, worker.plan.compile)
         self.average = WeightAverage(self._sums.trained_tensors, worker.recipe.ema)
+        self._scales = worker.plan.precision == "fp16"
+        self._scale = torch.tensor(FIRST_SCALE, device=worker.backend.device)
+        self.updates = torch.tensor(0, device=worker.backend.device)  # the steps that were not skipped
+        self.failures_in_a_row = torch.zeros_like(self.updates)
 
-    def step(self, step: int, forward: Forward, inputs: Inputs) -> torch.Tensor:
+    def state(self) -> Tensors:
+        """All that the next step depends on, as the live tensors. It does not depend on the plan."""
+        state = filed_under("model", self._worker.model.state_dict())
+        state |= filed_under("average", self.average.averages)
+        for slot, flat in self._exchange.slots.items():
+            state |= filed_under(f"optimizer/{slot}", self._sums.packing.views(flat))
+        return state | {"optimizer/updates": self.updates, "optimizer/loss_scale": self._scale}
+
+    def begin(self) -> None:
+        """After `state` has been filled, if it is to be."""
+        self._optimizer = Optimizer(self._exchange.pieces(), self._worker.recipe, int(self.updates))
+        self._exchange.take_weights()
+
+    def close(self) -> None:
+        self._exchange.close()
+
+    def step(
+        self, step: int, shares: Shares, forward: Forward, inputs: Iterator[tuple[Tensor, Tensor]]
+    ) -> Tensor:
         """Returns the batch's mean loss, which stays on the device."""
-        plan, slices = self._worker.plan, len(self._worker.recipe.slices)
-        mine = plan.share(self._worker.group.rank, slices)
-        with self._watch.phase("compute"):
+        watch, exchange = self._watch, self._exchange
+        with watch.account("update"):
+            mine = dealt(shares, self._worker.group.rank)
             self._sums.begin_step()
-        for turn in range(plan.turns(slices)):
+        for turn in range(max(shares)):
             if turn < len(mine):
                 if turn == len(mine) - 1:
-                    self._exchange.before_last_slice()
-                self._add_slice(
-                    slice_seed(self._worker.recipe.seed, step, mine[turn]), forward, *next(inputs)
-                )
-            self._exchange.after_turn(turn)
-        self._exchange.finish()
-        with self._watch.phase("compute"):
+                    exchange.before_last_slice()
+                self._add_slice(step, mine[turn], forward, *next(inputs))
+            if exchange.meets_each_turn:
+                with watch.account("peers"):
+                    exchange.after_turn(turn)
+        with watch.account("peers"):
+            exchange.finish()
+        with watch.account("update"):
             self._update(step)
+            if not min(shares):  # a replica that had no slice has not counted this step
+                self._worker.group.broadcast(self._sums.counters(), shares.index(max(shares)))
         return self._sums.loss
 
-    def _add_slice(self, seed: int, forward: Forward, inputs: torch.Tensor, targets: torch.Tensor) -> None:
+    def _add_slice(self, step: int, number: int, forward: Forward, inputs: Tensor, targets: Tensor) -> None:
         worker = self._worker
-        weight = len(inputs) / worker.recipe.batch_size
-        with self._watch.phase("compute"):
+        with self._watch.account("slices"):
+            seed, weight = (
+                slice_seed(worker.recipe.seed, step, number),
+                len(inputs) / worker.recipe.batch_size,
+            )
             self._sums.begin_slice()
             seed_everything(worker.backend, seed)
             with worker.backend.mixed_precision(), self._draws:
                 loss = worker.task.loss(forward, inputs, targets, seed)
-            self._scaler.scale(loss * weight).backward()
+            (loss * (self._scale * weight if self._scales else weight)).backward()
             self._sums.end_slice(loss, weight)
 
     def _update(self, step: int) -> None:
-        recipe = self._worker.recipe
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(recipe, step)
+        """All replicas hold the same totals, so all skip a step that is not finite, without a word."""
+        recipe, gradients = self._worker.recipe, self._exchange.gradients
+        norm = self._exchange.squared_norm().sqrt()
+        failed = ~self._sums.tail.sum().isfinite()
+        skip = failed | ~norm.isfinite()
+        if self._scales:
+            norm /= self._scale
+            gradients.div_(self._scale.to(gradients.device))
         if recipe.clip:
-            self._scaler.unscale_(self._optimizer)
-            gradients = self._sums.gradients
-            gradients.mul_((recipe.clip / (gradients.norm() + 1e-6)).clamp(max=1))
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._sums.end_step()
+            gradients.mul_((recipe.clip / (norm + 1e-6)).clamp(max=1).to(gradients.device))
+        self._optimizer.step(learning_rate(recipe, step), skip)
+        self._exchange.after_update()
+        self._sums.end_step(skip)
         self.average.update(step)
+
+        self.updates += ~skip
+        # In fp16 a gradient that overflows only shows that the scale is too large.
+        failed = failed | (skip & (self._scale <= 1)) if self._scales else skip
+        self.failures_in_a_row.add_(1).mul_(failed)
+        if self._scales:
+            grown = 2.0 if (step + 1) % SCALE_DOUBLES_EVERY == 0 else 1.0
+            self._scale.mul_(torch.where(skip, 0.5, grown)).clamp_(1, 2**24)

@@ -1,79 +1,36 @@
-"""The launcher's side of the replicas: starting them, giving orders, and leaving none behind.
-
-Each replica is a fresh interpreter on a pair of pipes. So no CUDA state is inherited, the user's script
-is not run again, and a replica learns of the launcher's death, however sudden, from its closed pipe.
-"""
+"""The launcher's side of a machine's replicas: seating them, giving orders, and leaving none behind."""
 
 import contextlib
+import dataclasses
+import itertools
 import os
-import pickle
 import queue
 import signal
-import subprocess
-import sys
-import threading
-from typing import Any, Self
+import time
+from typing import Self
 
-from abreast.engine.orders import Answer, Done, Listen, Order, Prepare, Work
+from abreast.engine.orders import Answer, Done, Listen, Meet, Order, Prepare, Venue, Wake, Work
+from abreast.engine.process import Inbox, ReplicaProcess
 from abreast.engine.pulse import Pulses, Watchdog
-from abreast.errors import InputError, RunError
-from abreast.events import Listener
-from abreast.plan import Pins
+from abreast.errors import InputError, ReplicaError, RunError
+from abreast.events import Listener, Note
+from abreast.plan import Pins, Plan, Seat
 
-# Libraries size their pools from the host's cores when they are imported. The plan comes later.
-_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-
-# Huge pages for the heap: far fewer faults and TLB misses. glibc reads this only when a process starts.
-_TUNABLES = "glibc.malloc.hugetlb=1"
-
-
-class _Replica:
-    def __init__(self, rank: int, inbox: "queue.SimpleQueue[tuple[_Replica, Any]]") -> None:
-        self.rank = rank
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "abreast.engine.replica", str(rank)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={"GLIBC_TUNABLES": _TUNABLES} | os.environ | _ENVIRONMENT,
-            process_group=0,  # Ctrl-C is for the launcher to answer
-        )
-        threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
-
-    def send(self, order: Order[Any]) -> None:
-        assert self.process.stdin
-        with contextlib.suppress(BrokenPipeError):  # `_forward` reports the death
-            self.process.stdin.write(pickle.dumps(order))
-            self.process.stdin.flush()
-
-    def end(self) -> None:
-        assert self.process.stdin
-        self.process.kill()
-        self.process.wait()
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.close()
-
-    def _forward(self, inbox: "queue.SimpleQueue[tuple[_Replica, Any]]") -> None:
-        assert self.process.stdout
-        with self.process.stdout as pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                inbox.put((self, pickle.load(pipe)))
-        inbox.put((self, self.death(self.process.wait())))
-
-    def death(self, status: int) -> RunError:
-        if status >= 0:
-            return RunError(f"Replica {self.rank} left with exit status {status}.")
-        hint = " The system does that when memory runs out; a smaller --slice-size needs less."
-        return RunError(
-            f"Replica {self.rank} was killed by {signal.Signals(-status).name}."
-            + hint * (-status == signal.SIGKILL)
-        )
+PROBE_SECONDS = 60.0
+_NO_PEER_TO_PEER = {"NCCL_P2P_DISABLE": "1"}
+_UNPINNED = Pins()
 
 
 class Team:
-    def __init__(self, size: int) -> None:
-        self._replicas: list[_Replica] = []
-        self._inbox: queue.SimpleQueue[tuple[_Replica, Any]] = queue.SimpleQueue()
-        self._watchdog: Watchdog | None = None
+    def __init__(self, size: int, pins: Pins = _UNPINNED) -> None:
+        self._pins = pins
+        self._replicas: list[ReplicaProcess] = []
+        self._inbox = Inbox()
+        self._environment: dict[str, str] = {}
+        self._rounds = itertools.count()
+        self._machine, self._is_alone = 0, True
+        self._venue: Venue | None
+        self._forget()
         self.resize(size)
 
     def __enter__(self) -> Self:
@@ -82,31 +39,104 @@ class Team:
     def __exit__(self, *_: object) -> None:
         self.resize(0)
 
+    @property
+    def pids(self) -> list[int]:
+        return [replica.process.pid for replica in self._replicas]
+
     def resize(self, size: int) -> None:
         # All are stopped before any is waited for, or the last would complain of the first's absence.
         for replica in self._replicas[size:]:
-            replica.process.kill()
+            replica.kill()
         while len(self._replicas) > size:
             self._replicas.pop().end()
         while len(self._replicas) < size:
-            self._replicas.append(_Replica(len(self._replicas), self._inbox))
+            self._replicas.append(ReplicaProcess(len(self._replicas), self._inbox, self._environment))
 
-    def prepare(self, work: Work, pins: Pins, tell: Listener) -> None:
-        """Seats the replicas as the plan says. From then on they must keep making progress."""
-        self.resize(work.plan.replicas)
-        pulses = Pulses(work.plan.replicas)
-        self.ask_all(Prepare(work, self.ask_leader(Listen(pins.port), tell), pulses), tell)
-        self._watchdog = Watchdog(
-            pulses, [replica.process.pid for replica in self._replicas], pins.stall_limit
-        )
+    def restart(self, size: int = 0) -> None:
+        """After one has failed, the others may be stuck anywhere."""
+        size = size or len(self._replicas)
+        self.resize(0)
+        self._forget()
+        self.resize(size)
+
+    def join_machines(self, machine: int, venue: Venue) -> None:
+        self._machine, self._is_alone, self._venue = machine, False, venue
+
+    def ask_to_stop(self) -> bool:
+        """False if they have not begun to train, and so have nothing to save."""
+        if self._pulses:
+            self._pulses.ask_to_stop()
+        return bool(self._pulses and self._pulses.are_stepping())
+
+    def prepare(self, work: Work, tell: Listener) -> None:
+        self.seat(work.plan, tell)
+        self.resize(len(self._ranks))
+        self.ask_all(Prepare(work), tell)
+
+    def seat(self, plan: Plan, tell: Listener) -> None:
+        """Forms the plan's group and probes its links. Replicas without a seat wait for a later plan.
+
+        They hold nothing yet that could be lost, so a probe that hangs costs no more than a restart.
+        """
+        if plan.seats == self._seats:
+            return
+        if not (trouble := self._probe(plan, tell)):
+            return
+        if self._is_alone and not self._environment and "NCCL_P2P_DISABLE" not in os.environ:
+            self._environment = _NO_PEER_TO_PEER
+            self.restart()
+            if not self._probe(plan, tell):
+                tell(
+                    Note(
+                        f"The links between the devices failed a test: {trouble}. They pass with "
+                        "peer-to-peer copies off (NCCL_P2P_DISABLE=1), so that is how this runs. The usual "
+                        "cause is the IOMMU or PCIe ACS, which the BIOS can turn off."
+                    )
+                )
+                return
+            trouble += ", and they failed without peer-to-peer copies too"
+        raise RunError(f"The links between the devices failed a test: {trouble}. --replicas 1 needs no link.")
 
     def ask_leader(self, order: Order[Answer], tell: Listener) -> Answer:
         return self._ask(self._replicas[:1], order, tell)[0]
 
     def ask_all(self, order: Order[Answer], tell: Listener) -> list[Answer]:
-        return self._ask(self._replicas, order, tell)
+        """All that have a seat; before there are any seats, all."""
+        return self._ask(self._replicas[: len(self._ranks) or None], order, tell)
 
-    def _ask(self, asked: list[_Replica], order: Order[Answer], tell: Listener) -> list[Answer]:
+    def _forget(self) -> None:
+        self._venue = None
+        self._seats: tuple[Seat, ...] = ()
+        self._ranks: list[int] = []
+        self._pulses: Pulses | None = None
+        self._watchdog: Watchdog | None = None
+
+    def _probe(self, plan: Plan, tell: Listener) -> str:
+        """What went wrong, if anything."""
+        self._ranks = plan.ranks_on(self._machine)
+        self._watchdog = None
+        self.resize(max(len(self._ranks), len(self._replicas)))
+        self._ask(self._replicas, Wake(), tell)  # importing torch is no part of the deadline
+        self._venue = self._venue or self.ask_leader(Listen(self._pins.port), tell)
+        venue = dataclasses.replace(self._venue, round=f"{self._venue.round}/{next(self._rounds)}")
+        self._pulses = Pulses(len(self._ranks))
+        seconds = self._pins.stall_limit or PROBE_SECONDS
+        try:
+            sound = all(
+                self._ask(self._replicas, Meet(plan, self._machine, venue, self._pulses), tell, seconds)
+            )
+        except TimeoutError:
+            return f"a sum over all replicas had not returned after {seconds:g} s"
+        except ReplicaError as error:
+            if "NCCL" not in str(error):
+                raise
+            return str(error).removesuffix(".")
+        self._seats, self._watchdog = plan.seats, Watchdog(self._pulses, self.pids, self._ranks)
+        return "" if sound else "numbers arrived wrong, with no error"
+
+    def _ask(
+        self, asked: list[ReplicaProcess], order: Order[Answer], tell: Listener, seconds: float = float("inf")
+    ) -> list[Answer]:
         """Passes events on until all have answered. The first error ends the wait."""
         for replica in asked:
             replica.send(order)
@@ -115,26 +145,47 @@ class Team:
             try:
                 replica, message = self._inbox.get(timeout=Watchdog.SECONDS)
             except queue.Empty:
+                if (seconds := seconds - Watchdog.SECONDS) <= 0:
+                    raise TimeoutError from None
                 if self._watchdog:
-                    self._watchdog.check(
-                        busy=[replica.rank for replica in asked if replica.rank not in answers]
-                    )
+                    busy = [replica.place for replica in asked if replica.place not in answers]
+                    self._watchdog.check(busy, self._pins.stall_limit)
                 continue
             if replica not in self._replicas:
                 continue
             if isinstance(message, Done):
-                answers[replica.rank] = message.answer
-            elif isinstance(message, InputError):
-                raise message
-            elif isinstance(message, RunError):
+                answers[replica.place] = message.answer
+            elif message is None:
+                raise self._death(replica)
+            elif isinstance(message, ReplicaError):
                 raise self._cause_of(message)
+            elif isinstance(message, InputError | RunError):
+                raise message
             else:
                 tell(message)
-        return [answers[replica.rank] for replica in asked]
+        return [answers[replica.place] for replica in asked]
 
-    def _cause_of(self, error: RunError) -> RunError:
+    def _cause_of(self, error: ReplicaError) -> ReplicaError:
         """When a replica dies, another's complaint of a lost connection may well arrive first."""
-        for replica in self._replicas:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return replica.death(replica.process.wait(0.2 / len(self._replicas)))
+        deadline = time.monotonic() + 0.3
+        with contextlib.suppress(queue.Empty):
+            while (left := deadline - time.monotonic()) > 0:
+                replica, message = self._inbox.get(timeout=left)
+                if message is None and replica in self._replicas:
+                    return self._death(replica)
         return error
+
+    def _death(self, replica: ReplicaProcess) -> ReplicaError:
+        status, place = replica.end(), replica.place
+        seated = self._pulses and place < len(self._ranks)
+        rank = self._ranks[place] if seated else place
+        phase = self._pulses.phase(place) if self._pulses and seated else "startup"
+        how = (
+            f"left with exit status {status}"
+            if status >= 0
+            else f"was killed by {signal.Signals(-status).name}"
+        )
+        hint = " The system does that when memory runs out; a smaller --slice-size needs less."
+        return ReplicaError(
+            f"Replica {rank} {how}, in the phase `{phase}`.{hint * (-status == signal.SIGKILL)}", rank, "lost"
+        )

@@ -14,55 +14,87 @@ from abreast.engine.orders import Work
 from abreast.engine.randomness import seed_everything
 from abreast.events import Listener
 from abreast.hardware.process import keep_freed_memory, pin_to
-from abreast.models.backbone import split_off_backbone
+from abreast.models.backbone import Backbone, split_off_backbone
 from abreast.models.catalogue import build
 from abreast.models.describe import example_images
 from abreast.models.facts import ModelSpec
 from abreast.models.freeze import freeze
 from abreast.models.weights import load_weights
 from abreast.plan import Plan
-from abreast.recipe import Recipe
 from abreast.tasks.table import TASKS
+from abreast.tasks.task import Forward
 
 
-def take_seat(plan: Plan, rank: int, recipe: Recipe) -> Backend:
+def take_seat(plan: Plan, rank: int) -> torch.device:
     seat = plan.seats[rank]
     pin_to(seat.cpus)
     keep_freed_memory(plan.spare_bytes)
     torch.set_num_threads(plan.threads)
     if plan.exact:
-        torch.use_deterministic_algorithms(True)
-    device = torch.device(seat.device)
-    return (CudaBackend if device.type == "cuda" else Backend)(device, plan, recipe)
+        torch.set_deterministic_debug_mode(
+            "error"
+        )  # use_deterministic_algorithms, less importing the compiler
+    if plan.on_gpus:
+        torch.cuda.set_device(seat.device)
+    return torch.device(seat.device)
 
 
 class Worker:
     """Images pass through `backbone`, if part of the model is frozen and can run apart, and then `head`."""
 
-    def __init__(self, work: Work, backend: Backend, group: Group, tell: Listener) -> None:
-        self.plan, self.recipe, self.dataset = work.plan, work.recipe, work.dataset
-        self.backend, self.group, self.tell = backend, group, tell
+    def __init__(self, work: Work, group: Group, tell: Listener, backbone: Backbone | None = None) -> None:
+        """A `backbone` that trials have used saves splitting it off again. Nothing in it ever changes."""
+        self.recipe, self.dataset, self.tell = work.recipe, work.dataset, tell
+        self.weights, self.source = work.weights, work.source
+        self._sit(work.plan, group)
         self.task = TASKS[self.recipe.task](self.recipe, self.dataset.classes)
-        self.loader = Loader(self.dataset, self.recipe, work.cache, tell, group.pulse.beat)
+        self.loader = Loader(self.dataset, self.recipe, work.cache, tell, lambda: self.group.pulse.beat())
         self.model = self._build(work)
-        example = example_images(self.recipe.image_size).to(backend.device, backend.dtype)
+        example = example_images(self.recipe.image_size).to(self.backend.device, self.backend.dtype)
         freeze(self.model, self.recipe.freeze, example)
-        parts = split_off_backbone(self.model, example) if self.recipe.freeze == "backbone" else None
-        self.backbone = parts[0] if parts else None
-        self.head = parts[1] if parts else self.model
-        if self.backbone:
-            backend.place(self.backbone)
+        if self.recipe.freeze == "backbone":
+            backbone = backbone or split_off_backbone(self.model, example)
+        self.backbone = backbone
+        self.head = backbone.head_of(self.model) if backbone else self.model
+        if backbone:
+            self.backend.place(backbone)
+
+    def follow(self, plan: Plan, group: Group) -> None:
+        """Another plan for the same device, in a trial."""
+        self._sit(plan, group)
+        for module in filter(None, (self.model, self.backbone)):
+            self.backend.place(module)
+
+    def heavy_part(self) -> Forward:
+        """The backbone, or else the whole model, as the plan has it run in training."""
+        module, low = self.backbone or self.model, self.backend.low_dtype
+        if self.backbone and low:
+            module = self.backbone.lowered(low)
+        if not self.plan.compile:
+            return module
+        # Left alone, the compiler would draw other random numbers than the plain model.
+        return torch.compile(module, dynamic=False, options={"fallback_random": True})
+
+    def forward(self) -> Forward:
+        heavy = self.heavy_part()
+        return (lambda images: self.head(heavy(images))) if self.backbone else heavy
+
+    def _sit(self, plan: Plan, group: Group) -> None:
+        self.plan, self.group = plan, group
+        self.backend = (CudaBackend if plan.on_gpus else Backend)(
+            take_seat(plan, group.rank), plan, self.recipe
+        )
 
     def _build(self, work: Work) -> nn.Module:
         """The leader alone reads weights, and the others take its model whatever they drew themselves."""
         recipe = self.recipe
         spec = ModelSpec(recipe.model, len(self.dataset.classes), recipe.image_size)
-        if self.group.leads and not work.weights:
+        if self.group.leads and not (work.weights or work.source):
             spec = dataclasses.replace(spec, pretrained=recipe.pretrained)
         seed_everything(self.backend, recipe.seed)
         model = build(spec).module
         self.backend.place(model)
-        if self.group.leads and work.weights:
+        if work.weights and self.group.rank == work.source:
             load_weights(model, work.weights)
-        self.group.broadcast(itertools.chain(model.parameters(), model.buffers()))
+        self.group.broadcast(itertools.chain(model.parameters(), model.buffers()), work.source)
         return model

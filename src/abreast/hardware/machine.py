@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from abreast.hardware import cgroups
+from abreast.hardware.cards import Card
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Gpu:
     name: str
     memory: int
     capability: tuple[int, int]
+    card: Card | None = None  # what the driver says of it, if NVML works
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,7 @@ class Machine:
     memory: int
     gpus: tuple[Gpu, ...] = ()
     processor: str = ""
-    fast_bf16: bool = False  # on the CPU
-    fast_winograd: bool = False
+    bf16: bool = False  # the processor has instructions for it; emulated, it is far slower than fp32
 
     @property
     def usable_cores(self) -> int:
@@ -36,27 +37,20 @@ class Machine:
 
 
 def this_machine(root: Path = Path("/")) -> Machine:
-    """All but what only torch can tell: a replica adds the GPUs and what is fast here."""
+    """All but the GPUs, which only torch can number."""
     installed = psutil.virtual_memory().total
-    memory = min(installed, cgroups.memory_limit(root) or installed)
-    return Machine(_physical_cores(root), cgroups.cpu_quota(root), memory, processor=_processor_name())
-
-
-def has_bf16_instructions() -> bool:
-    """Without them bf16 is emulated, and several times slower than fp32."""
     try:
-        flags = set(Path("/proc/cpuinfo").read_text().split())
+        cpuinfo = (root / "proc/cpuinfo").read_text()
     except OSError:
-        return False
-    return bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
-
-
-def _processor_name() -> str:
-    try:
-        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    except OSError:
-        name = None
-    return name[1] if name else platform.machine()
+        cpuinfo = ""
+    name = re.search(r"model name\s*: (.*)", cpuinfo)
+    return Machine(
+        _physical_cores(root),
+        cgroups.cpu_quota(root),
+        min(installed, cgroups.memory_limit(root) or installed),
+        processor=name[1] if name else platform.machine(),
+        bf16=bool(re.search(r"\b(avx512_|amx_)?bf16\b", cpuinfo)),
+    )
 
 
 def _physical_cores(root: Path) -> tuple[tuple[int, ...], ...]:

@@ -8,24 +8,37 @@ from torch import Tensor, nn
 from abreast.models.freeze import classifier_layers
 
 
+class _Tap(nn.Module):
+    """Keeps what a layer is given. A hook would do, but the compiler does not notice hooks changing."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+        self.inputs = torch.empty(0)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.inputs = inputs
+        return self.layer(inputs)  # type: ignore[no-any-return]
+
+
 class Backbone(nn.Module):
     """A private copy of a model, up to the input of its classifier. The original is what gets saved."""
 
     def __init__(self, model: nn.Module, classifier_name: str, example: Tensor) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).requires_grad_(False).eval()
-        self._classifier_name = classifier_name
-        self.feature_shape: torch.Size = self(example).shape[1:]
+        self.classifier_name = classifier_name
+        self._tap = _Tap(self.model.get_submodule(classifier_name))
+        self.model.set_submodule(classifier_name, self._tap)
+        self.example_features: Tensor = self(example)
 
     def forward(self, images: Tensor) -> Tensor:
-        classifier = self.model.get_submodule(self._classifier_name)
-        features: list[Tensor] = []
-        with (
-            classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])),
-            torch.no_grad(),
-        ):
+        with torch.no_grad():
             self.model(images)
-        return features[-1]
+        return self._tap.inputs
+
+    def head_of(self, model: nn.Module) -> nn.Module:
+        return nn.Sequential(model.get_submodule(self.classifier_name), nn.Flatten())
 
     def lowered(self, dtype: torch.dtype) -> "Backbone":
         """A copy for mixed precision, which would otherwise convert these weights on every call."""
@@ -37,8 +50,8 @@ class Backbone(nn.Module):
 
 
 @torch.no_grad()
-def split_off_backbone(model: nn.Module, example: Tensor) -> tuple[Backbone, nn.Module] | None:
-    """The backbone and the head that follows it, or None if the model is not simply one after the other.
+def split_off_backbone(model: nn.Module, example: Tensor) -> Backbone | None:
+    """None if the model is not simply a backbone and then its classifier.
 
     Neither the split nor the folding is taken on trust: each must reproduce the model's output.
     """
@@ -46,13 +59,15 @@ def split_off_backbone(model: nn.Module, example: Tensor) -> tuple[Backbone, nn.
     if len(layers) != 1 or not isinstance(layers[0], nn.Linear | nn.Conv2d):
         return None
     name = next(name for name, module in model.named_modules() if module is layers[0])
-    head = nn.Sequential(layers[0], nn.Flatten())
-    backbone = Backbone(model, name, example)
-    features = backbone(example)
-    if not _agree(head(features), model(example)):
+    try:
+        backbone = Backbone(model, name, example)
+    except AttributeError:  # the model reaches into its classifier
+        return None
+    features = backbone.example_features
+    if not _agree(backbone.head_of(model)(features), model(example)):
         return None
     _fold_batch_norms(backbone, example)
-    return (backbone if _agree(backbone(example), features) else Backbone(model, name, example)), head
+    return backbone if _agree(backbone(example), features) else Backbone(model, name, example)
 
 
 def _fold_batch_norms(backbone: Backbone, example: Tensor) -> None:

@@ -24,10 +24,15 @@ def describe(spec: ModelSpec) -> ModelFacts:
     size = spec.image_size or customs.get("image_size", DEFAULT_SIZE)
     example = example_images(size)
     values_an_image: list[int] = []
+    operations: list[int] = []
     kept: dict[int, int] = {}
 
     def watch_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         values_an_image.append(inputs[0][0, 0].numel())
+
+    def watch_layer(layer: nn.Conv2d | nn.Linear, _: object, output: Tensor) -> None:
+        # Two images, and two operations for each weight that an output has met. Backward is twice that.
+        operations.append(output.numel() * layer.weight[0].numel() * (3 if output.requires_grad else 1))
 
     def watch_kept(tensor: Tensor) -> Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -38,6 +43,8 @@ def describe(spec: ModelSpec) -> ModelFacts:
         for module in model.modules():
             if isinstance(module, _BatchNorm) and module.training:
                 module.register_forward_pre_hook(watch_norm)
+            if isinstance(module, nn.Conv2d | nn.Linear):
+                module.register_forward_hook(watch_layer)
         with torch.autograd.graph.saved_tensors_hooks(watch_kept, lambda tensor: tensor):
             output = model(example)
     except InputError:
@@ -61,6 +68,8 @@ def describe(spec: ModelSpec) -> ModelFacts:
         activation_bytes=sum(size for address, size in kept.items() if address not in weights) // 2,
         live_norm=bool(values_an_image),
         needs_pairs=1 in values_an_image,
+        trained_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad),
+        operations=sum(operations),
         takes_channels_last=_takes_channels_last(model, example),
         suits_winograd=any(map(suits_winograd, model.modules())),
     )

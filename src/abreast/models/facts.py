@@ -26,3 +26,5 @@ class ModelFacts:
     needs_pairs: bool  # and one of those sees a single value of each image
     takes_channels_last: bool  # a model that calls `view` on a feature map does not
     suits_winograd: bool = False
+    trained_bytes: int = 0
+    operations: int = 0  # of one image in one step, counting convolutions and linear layers

@@ -35,10 +35,12 @@ def suits_winograd(module: nn.Module) -> bool:
     )
 
 
-def use_winograd(model: nn.Module) -> None:
+def use_winograd(model: nn.Module, wanted: bool = True) -> None:
     """The model keeps its classes, parameters and hooks. Each call decides by its own shape."""
     for module in filter(suits_winograd, model.modules()):
-        module._conv_forward = convolve  # type: ignore[assignment]
+        vars(module).pop("_conv_forward", None)
+        if wanted:
+            module._conv_forward = convolve  # type: ignore[assignment]
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,17 +10,17 @@ from torch import Tensor
 class WeightAverage:
     """Follows the tensors that `current` gives. With a decay of 0 it is off, and holds nothing."""
 
-    def __init__(self, current: Callable[[], list[Tensor]], decay: float) -> None:
+    def __init__(self, current: Callable[[], dict[str, Tensor]], decay: float) -> None:
         self._current = current
         self._decay = decay
-        self._averages = [tensor.detach().clone() for tensor in current()] if decay else []
+        self.averages = {name: tensor.detach().clone() for name, tensor in current().items() if decay}
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        if self._averages:
+        if self.averages:
             # A slow average would still be mostly the random start at the end of a short run.
             decay = min(self._decay, (1 + step) / (10 + step))
-            torch._foreach_lerp_(self._averages, self._current(), 1 - decay)
+            torch._foreach_lerp_([*self.averages.values()], [*self._current().values()], 1 - decay)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -33,8 +33,8 @@ class WeightAverage:
 
     @torch.no_grad()
     def _swap(self) -> None:
-        if self._averages:
-            for average, tensor in zip(self._averages, self._current(), strict=True):
+        if self.averages:
+            for average, tensor in zip(self.averages.values(), self._current().values(), strict=True):
                 held = tensor.clone()
                 tensor.copy_(average)
                 average.copy_(held)

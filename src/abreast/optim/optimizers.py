@@ -1,24 +1,98 @@
-"""Optimizers by name, fused where torch has a fused kernel."""
+"""Update rules by name: torch's own kernels, fused where it has that, on state that we allocate.
+
+So the state can lie in shared memory, and has one form in every checkpoint. torch's optimizer classes
+would also import its compiler, which doubles the time that a replica takes to start.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from torch import nn, optim
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.rmsprop import rmsprop
+from torch.optim.sgd import sgd
 
 from abreast.recipe import Recipe
 
-Groups = list[dict[str, Any]]
 
-OPTIMIZERS: dict[str, Callable[[Groups, Recipe], optim.Optimizer]] = {
-    "sgd": lambda groups, r: optim.SGD(groups, r.lr, momentum=r.momentum, fused=True),
-    "adamw": lambda groups, r: optim.AdamW(groups, r.lr, betas=(r.momentum, 0.999), fused=True),
-    "rmsprop": lambda groups, r: optim.RMSprop(groups, r.lr, alpha=0.9, eps=1e-3, momentum=r.momentum),
+class Piece(NamedTuple):
+    """A parameter, or a stretch of one."""
+
+    weights: Tensor
+    gradient: Tensor
+    slots: list[Tensor]
+    decays: bool
+
+
+class Group(NamedTuple):
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    slots: list[list[Tensor]]
+    counts: list[Tensor]  # of updates
+    momentum: float
+    weight_decay: float
+
+
+def _sgd(group: Group, rate: float, skip: Tensor | None) -> None:
+    sgd(
+        group.weights, group.gradients, [*group.slots[0]],
+        fused=True, found_inf=skip, nesterov=False, maximize=False,
+        lr=rate, momentum=group.momentum, dampening=0.0, weight_decay=group.weight_decay,
+    )  # fmt: skip
+
+
+def _adamw(group: Group, rate: float, skip: Tensor | None) -> None:
+    means, squares = group.slots
+    adamw(
+        group.weights, group.gradients, means, squares, [], group.counts,
+        fused=True, found_inf=skip, amsgrad=False, maximize=False,
+        lr=rate, beta1=group.momentum, beta2=0.999, eps=1e-8, weight_decay=group.weight_decay,
+    )  # fmt: skip
+
+
+def _rmsprop(group: Group, rate: float, skip: Tensor | None) -> None:
+    squares, velocities = group.slots
+    if not skip:  # it has no fused kernel, so here the host waits for the flag
+        rmsprop(
+            group.weights, group.gradients, squares, [], velocities, group.counts, centered=False,
+            lr=rate, alpha=0.9, eps=1e-3, momentum=group.momentum, weight_decay=group.weight_decay,
+        )  # fmt: skip
+
+
+class Rule(NamedTuple):
+    apply: Callable[[Group, float, Tensor | None], None]
+    slots: tuple[str, ...]  # what it keeps of each weight, by torch's names
+
+
+OPTIMIZERS = {
+    "sgd": Rule(_sgd, ("momentum_buffer",)),
+    "adamw": Rule(_adamw, ("exp_avg", "exp_avg_sq")),
+    "rmsprop": Rule(_rmsprop, ("square_avg", "momentum_buffer")),
 }
 
 
-def make_optimizer(parameters: Sequence[nn.Parameter], recipe: Recipe) -> optim.Optimizer:
-    groups: Groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return OPTIMIZERS[recipe.optimizer]([group for group in groups if group["params"]], recipe)
+class Optimizer:
+    def __init__(self, pieces: Sequence[Piece], recipe: Recipe, updates: int) -> None:
+        """It goes on from so many `updates`."""
+        self._apply = OPTIMIZERS[recipe.optimizer].apply
+        self._groups = [
+            Group(
+                [piece.weights for piece in members],
+                [piece.gradient for piece in members],
+                [list(slot) for slot in zip(*(piece.slots for piece in members), strict=True)],
+                [torch.tensor(float(updates), device=piece.weights.device) for piece in members],
+                recipe.momentum,
+                recipe.weight_decay * decays,
+            )
+            for decays in (True, False)
+            if (members := [piece for piece in pieces if piece.decays == decays])
+        ]
+
+    @torch.no_grad()
+    def step(self, rate: float, skip: Tensor) -> None:
+        for group in self._groups:
+            if group.weights[0].is_cuda:  # the kernel reads the flag, so the host need not wait to learn it
+                self._apply(group, rate, skip.float())
+            elif not skip:
+                self._apply(group, rate, None)

@@ -1,17 +1,18 @@
-"""The plan for some work on some machine."""
+"""A plan by rules of thumb. Tuning starts from its seats, and where there is no tuning it is the plan."""
 
 import dataclasses
 
 from abreast.data.resolution import training_bytes
-from abreast.data.survey import DataFacts
 from abreast.errors import InputError
 from abreast.hardware.machine import Machine
 from abreast.models.facts import ModelFacts
 from abreast.plan import Pins, Plan, Seat
+from abreast.planner.costs import MOST_BUSY_THREADS
 from abreast.planner.devices import Devices
-from abreast.recipe import Recipe
+from abreast.planner.draft import Draft
 
-MOST_LOADER_THREADS = 16  # past this they queue for the interpreter lock
+# Operations, counted as for training, that take about a second to score. Less does not repay a process.
+WORTH_SCORING_BESIDE = {"cpu": 3e11, "cuda": 3e13}
 
 
 def likely_replicas(pins: Pins, machine: Machine) -> int:
@@ -21,56 +22,119 @@ def likely_replicas(pins: Pins, machine: Machine) -> int:
 
 def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFacts, pieces: int) -> Plan:
     """`pieces` is how many parts the work has at one time: a replica beyond that would be idle."""
+    _check(pins, devices, model)
     replicas = min(pins.replicas or _fewest_as_fast(pins, machine, devices, pieces), pieces)
     cores_each = max(1, machine.usable_cores // replicas)
-    if pins.exact and pins.threads not in (None, 1):
-        raise InputError("--exact computes each slice on one thread. Leave out --threads.")
-    if pins.exact and pins.exchange:
-        raise InputError("--exact sums the slices in their own order. Leave out --exchange.")
-    if devices.gpus and pins.exchange == "shared-memory":
-        raise InputError("--exchange shared-memory is for replicas on the CPU. GPUs use all-reduce.")
-    if pins.layout == "channels-last" and not model.takes_channels_last:
-        raise InputError("The model fails in channels-last memory, often at a `view`. Leave out --layout.")
-
     if devices.gpus:
         seats = tuple(Seat(f"cuda:{devices.gpus[rank % devices.count].index}") for rank in range(replicas))
-        threads, exchange = 1, "all-reduce"
-        loader_threads = max(1, min(cores_each - 1, MOST_LOADER_THREADS))
+        threads = max(1, cores_each // 2) if pins.exchange == "host" else 1
+        loader_threads = max(1, min(cores_each - 1, MOST_BUSY_THREADS))
     else:
         seats = _cpu_seats(machine, replicas)
-        threads, exchange = 1 if pins.exact else cores_each, "shared-memory"
+        threads = 1 if pins.exact else cores_each
         # On a single core, a thread could only take turns with the training that it feeds.
         loader_threads = 0 if cores_each == 1 else max(1, cores_each // 4)
-    precision = pins.precision or _precision(pins, machine, devices)
+    precision = pins.precision or (
+        "fp32" if pins.exact or pins.winograd else quick_precision(machine, devices)
+    )
     layout = pins.layout or ("channels-last" if model.takes_channels_last else "contiguous")
-    can_winograd = not devices.gpus and precision in ("fp32", "fp64") and layout == "channels-last"
+    can_winograd = (
+        not (devices.gpus or pins.compile) and precision in ("fp32", "fp64") and layout == "channels-last"
+    )
     if pins.winograd and not can_winograd:
-        raise InputError("--winograd needs --devices cpu, --precision fp32 and --layout channels-last.")
-    winograd = can_winograd and model.suits_winograd and machine.fast_winograd and not pins.exact
+        raise InputError(
+            "--winograd needs --devices cpu, --precision fp32, --layout channels-last and no --compile."
+        )
+    winograd = can_winograd and model.suits_winograd and not pins.exact
     return Plan(
         seats=seats,
         threads=pins.threads or threads,
         loader_threads=loader_threads if pins.loader_threads is None else pins.loader_threads,
         precision=precision,
         layout=layout,
-        winograd=winograd if pins.winograd is None else pins.winograd,
-        exchange="in-order" if pins.exact else "none" if replicas == 1 else pins.exchange or exchange,
-        exact=pins.exact,
+        exchange=choose_exchange(pins, bool(devices.gpus), replicas),
         spare_bytes=min(devices.memory, machine.memory // replicas) // 4,
+        exact=bool(pins.exact),
+        winograd=winograd if pins.winograd is None else pins.winograd,
+        compile=bool(pins.compile),
+        bf16_gradients=bool(pins.bf16_gradients),
+        rebalance=pins.rebalance is not False and not pins.exact,
+        cache=pins.cache_size != 0,
     )
 
 
-def with_resident_data(plan: Plan, pins: Pins, devices: Devices, recipe: Recipe, data: DataFacts) -> Plan:
+def reseated(plan: Plan, pins: Pins, draft: Draft) -> Plan:
+    """The same arithmetic on the replicas that `pins` asks for."""
+    ruled = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
+    parts = ("seats", "threads", "loader_threads", "exchange", "spare_bytes")
+    return dataclasses.replace(plan, **{part: getattr(ruled, part) for part in parts})
+
+
+def choose_exchange(pins: Pins, on_gpus: bool, replicas: int) -> str:
+    if pins.exact or replicas == 1:
+        return "in-order" if pins.exact else "none"
+    return pins.exchange or ("all-reduce" if on_gpus or pins.bf16_gradients else "shared-memory")
+
+
+def quick_precision(machine: Machine, devices: Devices) -> str:
+    if not devices.gpus:
+        return "bf16" if machine.bf16 else "fp32"
+    # Tensor cores came with capability 7, and bf16 with 8. Older cards only emulate them.
+    oldest = min(gpu.capability for gpu in devices.gpus)
+    # The GTX 16 series is capability 7.5 without tensor cores, and is known to give NaN in fp16.
+    if oldest < (7, 0) or any("GTX 16" in gpu.name for gpu in devices.gpus):
+        return "fp32"
+    return "bf16" if oldest >= (8, 0) else "fp16"
+
+
+def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
     """On a GPU, images that fit and are used more than once stay on the card."""
-    if pins.resident and pins.exact:
-        raise InputError("--exact augments on the host. Leave out --resident.")
+    recipe = draft.recipe
     resident = (
-        bool(devices.gpus)
+        plan.on_gpus
         and not (pins.exact or (recipe.views and recipe.freeze == "backbone"))
-        and recipe.steps * recipe.batch_size >= 2 * data.train_images
-        and training_bytes(recipe, data) <= plan.spare_bytes
+        and draft.images_to_load >= 2 * draft.data.train_images
+        and training_bytes(recipe, draft.data) <= plan.spare_bytes
     )
     return dataclasses.replace(plan, resident=resident if pins.resident is None else pins.resident)
+
+
+def with_scorer(plan: Plan, pins: Pins, draft: Draft) -> Plan:
+    """A device that the training leaves idle scores beside it. Else all replicas pause and share the work."""
+    if pins.scoring == "beside" and draft.recipe.patience:
+        raise InputError("With --patience the training waits for each score. Leave out --scoring beside.")
+    if plan.on_gpus:
+        idle = [device for gpu in draft.devices.gpus if Seat(device := f"cuda:{gpu.index}") not in plan.seats]
+    else:
+        idle = ["cpu"] * (draft.machine.usable_cores - plan.replicas * plan.threads)
+    worth = (
+        draft.data.val_images * draft.model.operations
+        >= WORTH_SCORING_BESIDE["cuda" if plan.on_gpus else "cpu"]
+    )
+    # Devices that flags have left idle are not ours to use.
+    unasked = idle and worth and not (draft.recipe.patience or pins.replicas or pins.scoring)
+    beside = draft.data.val_images and (unasked or pins.scoring == "beside")
+    return dataclasses.replace(plan, scorer=[*idle, "cpu"][0] if beside else "")
+
+
+def _check(pins: Pins, devices: Devices, model: ModelFacts) -> None:
+    conflicts = {
+        "--exact computes each slice on one thread. Leave out --threads.": pins.threads not in (None, 1),
+        "--exact sums the slices in their own order. Leave out --exchange.": pins.exchange,
+        "--exact sums the slices without rounding them. Leave out --bf16-gradients.": pins.bf16_gradients,
+        "--exact deals the slices in turn. Leave out --rebalance.": pins.rebalance,
+        "--exact uses torch's own kernels. Leave out --compile.": pins.compile,
+        "--exact augments on the host. Leave out --resident.": pins.resident,
+    }
+    for message, conflicting in conflicts.items():
+        if pins.exact and conflicting:
+            raise InputError(message)
+    if pins.bf16_gradients and pins.exchange not in (None, "all-reduce"):
+        raise InputError("--bf16-gradients is for --exchange all-reduce.")
+    if devices.gpus and pins.exchange == "shared-memory":
+        raise InputError("--exchange shared-memory is for replicas on the CPU. GPUs use all-reduce or host.")
+    if pins.layout == "channels-last" and not model.takes_channels_last:
+        raise InputError("The model fails in channels-last memory, often at a `view`. Leave out --layout.")
 
 
 def _fewest_as_fast(pins: Pins, machine: Machine, devices: Devices, pieces: int) -> int:
@@ -91,16 +155,3 @@ def _cpu_seats(machine: Machine, replicas: int) -> tuple[Seat, ...]:
         cores[len(cores) * rank // replicas : len(cores) * (rank + 1) // replicas] for rank in range(replicas)
     )
     return tuple(Seat("cpu", tuple(cpu for core in group for cpu in core)) for group in groups)
-
-
-def _precision(pins: Pins, machine: Machine, devices: Devices) -> str:
-    if pins.exact:
-        return "fp32"
-    if not devices.gpus:
-        return "bf16" if machine.fast_bf16 else "fp32"
-    # Tensor cores came with capability 7, and bf16 with 8. Older cards only emulate them.
-    oldest = min(gpu.capability for gpu in devices.gpus)
-    # The GTX 16 series is capability 7.5 without tensor cores, and is known to give NaN in fp16.
-    if oldest < (7, 0) or any("GTX 16" in gpu.name for gpu in devices.gpus):
-        return "fp32"
-    return "bf16" if oldest >= (8, 0) else "fp16"

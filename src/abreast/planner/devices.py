@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from abreast.errors import InputError
+from abreast.events import Listener, Note
+from abreast.hardware.cards import gigabytes
 from abreast.hardware.machine import Gpu, Machine
+from abreast.models.facts import ModelFacts
 
 # Each replica holds a model, an optimizer and a Python of its own, so many cores work in groups.
 MOST_CPU_REPLICAS = 16
+CONTEXT_BYTES = 2**30  # that CUDA and its libraries take before any tensor
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,36 @@ class Devices:
     @property
     def noun(self) -> str:
         return "GPU" if self.gpus else "core"
+
+
+def without_full_gpus(devices: Devices, named: bool, model: ModelFacts, tell: Listener) -> Devices:
+    """Leaves out GPUs that other programs have filled. On those cuDNN would fail, and not say why."""
+    needed = CONTEXT_BYTES + model.parameter_bytes + 4 * model.trained_bytes + 2 * model.activation_bytes
+    full = {gpu.index: text for gpu in devices.gpus if (text := _filled_by_others(gpu, needed))}
+    if not full:
+        return devices
+    gpus = tuple(gpu for gpu in devices.gpus if gpu.index not in full)
+    if named or not gpus:
+        raise InputError(f"{' '.join(full.values())} End that, or choose other --devices.")
+    tell(Note(f"{' '.join(full.values())} The other GPUs do the work."))
+    return Devices(gpus, len(gpus), min(gpu.memory for gpu in gpus))
+
+
+def _filled_by_others(gpu: Gpu, needed: int) -> str:
+    card = gpu.card
+    if (
+        not card
+        or not card.memory
+        or not card.memory_used
+        or not card.memory - card.memory_used < needed < card.memory
+    ):
+        return ""
+    largest = sorted(card.users or (), key=lambda user: -(user.memory or 0))[:2]
+    holders = " and ".join(map(str, largest)) or "a program that cannot be seen from here"
+    return (
+        f"cuda:{gpu.index} is full: {gigabytes(card.memory_used)} of its {gigabytes(card.memory)} are held "
+        f"by {holders}, and this model needs {gigabytes(needed)}."
+    )
 
 
 def select_devices(wanted: str, machine: Machine) -> Devices:

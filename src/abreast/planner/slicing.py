@@ -6,12 +6,17 @@ from abreast.planner.devices import Devices
 from abreast.recipe import Recipe
 
 LEAST_FOR_BATCH_NORM = 16
+SLICES_TO_SHARE = 3
 
 
-def default_slice_size(batch_size: int, model: ModelFacts, devices: Devices) -> int:
-    """One slice a device, unless batch norm wants more images or memory allows fewer."""
+def default_slice_size(batch_size: int, model: ModelFacts, devices: Devices, *, elastic: bool = False) -> int:
+    """One slice a device, unless batch norm wants more images or memory allows fewer.
+
+    Devices that differ, or that may come and go, need several each for their shares to fit them.
+    """
+    each = SLICES_TO_SHARE if elastic or len({gpu.name for gpu in devices.gpus}) > 1 else 1
     most_slices = max(1, batch_size // LEAST_FOR_BATCH_NORM) if model.live_norm else batch_size
-    slices = min(devices.count, most_slices)
+    slices = min(each * devices.count, most_slices)
     # Whole rounds, so that no device waits while the others compute one more.
     slices *= -(-batch_size // (slices * _images_that_fit(model, devices)))
     return -(-batch_size // slices)

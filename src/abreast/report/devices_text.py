@@ -79,10 +79,10 @@ def _link_lines(cards: Sequence[Card]) -> Iterator[str]:
                 _link_text(a, b) == link for a in cards if a.index in others for b in others - {a.index}
             )
             senders[link, frozenset(others | {card.index} if mutual else others)].add(card.index)
-    for (link, others), these in senders.items():
-        if these == others and len(these) > 2:
+    for (link, ends), these in senders.items():
+        if these == ends and len(these) > 2:
             yield f"among {numbered('GPU', these)}: {link}"
-        elif (rest := others - these or {max(these)}) and min(these) < max(rest):
+        elif (rest := set(ends) - these or {max(these)}) and min(these) < max(rest):
             yield f"{numbered('GPU', these - rest)} to {numbered('GPU', rest)}: {link}"
 
 

@@ -30,9 +30,13 @@ LINE_SECONDS = 10.0
 MOST_PROBLEMS_SHOWN = 20
 
 
+def stderr_console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
 @contextlib.contextmanager
 def display() -> Iterator[Listener]:
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    console = stderr_console()
     if not console.is_terminal or console.is_dumb_terminal:
         yield Display(console, None)
         return
@@ -46,7 +50,7 @@ class Display:
         self._console, self._live = console, live
         self._status = Status()
         self._line_due = time.monotonic() + (0 if live else 3)
-        self._problems = 0
+        self._problems, self._has_started = 0, False
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -61,13 +65,16 @@ class Display:
             case Working():
                 self._show_working(event)
             case Started():
-                self._say(*text.opening_lines(event))
+                self._status = Status()
+                again = [f"plan    {text.plan_text(event.plan)}", f"run     from step {event.step:,}"]
+                self._say(*(again if self._has_started else text.opening_lines(event)))
+                self._has_started = True
                 self._line_due = time.monotonic() + LINE_SECONDS
             case Stepped():
                 self._status.update(event)
             case Progress():
                 self._status.update(event)
-                if event.replica == 0:
+                if event.replica == self._status.first_replica:
                     self._show_progress(event)
             case Scored():
                 self._say(

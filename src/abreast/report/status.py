@@ -23,8 +23,12 @@ class Status:
             reports.clear()
         reports.append(event)
 
+    @property
+    def first_replica(self) -> int:
+        return min(self._recent)
+
     def summary(self) -> str:
-        first, last = self._recent[0][0], self._recent[0][-1]
+        first, last = self._recent[self.first_replica][0], self._recent[self.first_replica][-1]
         parts = [f"{last.done / last.total:.0%}"]
         if self._loss is not None:
             parts.append(f"loss {self._loss:.3f}")

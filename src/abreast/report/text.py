@@ -1,12 +1,13 @@
 """A run in words."""
 
 import textwrap
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from abreast.diagnosis.finding import Finding
 from abreast.events import Finished, Metrics, Started
 from abreast.ledger import Ledger
-from abreast.plan import Plan
+from abreast.plan import Decision, Plan
 
 _MEANINGS = {
     "startup": "imports, listing the data, building the model",
@@ -60,9 +61,23 @@ def opening_lines(started: Started) -> list[str]:
         f"model   {', '.join(filter(None, model))}",
         f"recipe  {count(recipe.steps, 'step')} ({round(epochs, 2):g} epochs), batch {recipe.batch_size} as "
         f"{count(len(recipe.slices), 'slice')} of {recipe.slice_size}, {recipe.optimizer} at {recipe.lr:g}",
-        f"plan    {_plan_text(started.plan)}",
-        f"run     {started.run}",
+        f"plan    {plan_text(started.plan)}",
+        *_decision_lines(started.decisions, started.planning_seconds),
+        f"run     {started.run}" + f", from step {started.step:,}" * bool(started.step),
     ]
+
+
+def _decision_lines(decisions: Sequence[Decision], seconds: float) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for decision in decisions:
+        gain = f" {decision.gain:.{2 if decision.gain < 10 else 0}f}x" if decision.gain else ""
+        by_reason[decision.reason].append(decision.option + gain)
+    yield from wrapped(", ".join(by_reason.pop("", [])), " gains  ", " " * 8)
+    yield from wrapped(
+        "; ".join(f"{', '.join(options)}: {why}" for why, options in by_reason.items()), " not    ", " " * 8
+    )
+    if decisions:
+        yield " trials " + (f"took {seconds:.1f} s" if seconds else "are remembered; --tune repeats them")
 
 
 def closing_lines(finished: Finished) -> list[str]:
@@ -72,7 +87,7 @@ def closing_lines(finished: Finished) -> list[str]:
         f"Trained on {finished.images:,} images in {duration(finished.seconds)}, at "
         f"{speed_text(finished.images_per_second)}: loss {finished.loss:.3f}{scores}",
         *ledger_lines(finished.ledger),
-        f"The model is in {finished.run}",
+        f"The model is in {finished.run}. `abreast why {finished.run}` says what would make it faster.",
     ]
 
 
@@ -115,18 +130,21 @@ def _share_text(share: float) -> str:
     return f"{share:>4.0%} {'#' * round(_BAR * share):<{_BAR}}"
 
 
-def _plan_text(plan: Plan) -> str:
+def plan_text(plan: Plan) -> str:
     devices = list(dict.fromkeys(seat.device for seat in plan.seats))
     where = (
         f"of {count(plan.threads, 'thread')} on the CPU" if devices == ["cpu"] else f"on {', '.join(devices)}"
     )
-    parts = [f"{count(plan.replicas, 'replica')} {where}", plan.precision, plan.layout]
-    if plan.winograd:
-        parts.append("Winograd")
-    if plan.resident:
-        parts.append("images on the device")
-    if plan.exact:
-        parts.append("exact")
-    elif plan.replicas > 1:
-        parts.append(f"{plan.exchange} exchange")
-    return ", ".join(parts)
+    if plan.machines > 1:
+        where = f"on {plan.machines} machines"
+    parts = {
+        f"{count(plan.replicas, 'replica')} {where}, {plan.precision}, {plan.layout}": True,
+        "Winograd": plan.winograd,
+        "compiled": plan.compile,
+        count(plan.loader_threads, "loader thread"): plan.loader_threads,
+        "images on the device": plan.resident,
+        "exact": plan.exact,
+        f"{plan.exchange} exchange" + " in bf16" * plan.bf16_gradients: plan.replicas > 1 and not plan.exact,
+        f"scoring on {plan.scorer} meanwhile": plan.scorer,
+    }
+    return ", ".join(part for part, applies in parts.items() if applies)

@@ -1,112 +1,138 @@
 """The run folder: its files, and its format version."""
 
 import dataclasses
-import itertools
-import json
-import re
 import shutil
 from pathlib import Path
 
 from abreast import __version__
 from abreast.errors import InputError
-from abreast.plan import Plan
+from abreast.events import Listener, Note
+from abreast.hardware.cards import gigabytes
+from abreast.hardware.machine import Machine
+from abreast.ledger import Span
+from abreast.plan import Decision, Pins, Plan
 from abreast.recipe import Recipe
+from abreast.runs.checkpoints import checkpoints, newest_sound
+from abreast.runs.claim import unwritable
 from abreast.runs.files import replacing
 from abreast.runs.recipe_file import read_choices, recipe_text
+from abreast.runs.records import read_record, write_record
 
 FORMAT = 1
+WEIGHTS = "model.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Header(_Version):
+    """run.json. It is written last, so a folder that has it has the rest."""
+
+    abreast: str
+    classes: tuple[str, ...]  # in the order of the model's outputs
+    train_images: int
+    asked: str  # a digest of the choices that the command gave, by which its repetition finds the run
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSize:
+    trained_bytes: int
+    live_norm: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlanRecord(Plan):
+    """plan.json: the latest plan, and what it was made from."""
+
+    pins: Pins
+    decisions: tuple[Decision, ...]
+    machine: Machine
+    model: ModelSize
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """timeline.json: the last spans of each replica on this machine."""
+
+    spans: dict[int, list[Span]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     path: Path
     recipe: Recipe
-    classes: tuple[str, ...]  # in the order of the model's outputs
+    header: Header
 
     @property
-    def weights(self) -> Path:
-        return self.path / "model.safetensors"
+    def classes(self) -> tuple[str, ...]:
+        return self.header.classes
+
+    def plan(self) -> PlanRecord:
+        return read_record(self.path / "plan.json", PlanRecord)
+
+    def weights(self, tell: Listener) -> Path:
+        """The finished model's, or else the newest checkpoint."""
+        if (self.path / WEIGHTS).is_file():
+            return self.path / WEIGHTS
+        if not (checkpoint := newest_sound(self.path, tell)):
+            raise InputError(f"{self.path} has no {WEIGHTS}, and no checkpoint: it has saved no weights yet.")
+        tell(Note(f"The run is not finished, so this is the model of step {checkpoint.step:,}."))
+        return checkpoint.path
 
 
-def check_free(path: Path) -> None:
-    """Refuse a folder that holds anything, so that nothing is ever overwritten."""
+def holds_run(path: Path) -> bool:
+    return (path / "run.json").is_file()
+
+
+def write_run(
+    path: Path, recipe: Recipe, plan: PlanRecord, classes: tuple[str, ...], images: int, asked: str
+) -> None:
     try:
-        if (path / "run.json").exists():
-            raise _in_use(path)
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-            raise InputError(f"{path} exists and is not an empty folder. Name another with --run.")
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def new_run_path(*words: str) -> Path:
-    """Makes and returns runs/WORD-WORD, with a number added if that is taken."""
-    stem = re.sub(r"[^\w.]+", "-", "-".join(words)).strip("-.")[:100]
-    numbered = (Path("runs", f"{stem}-{number}") for number in itertools.count(2))
-    for path in itertools.chain([Path("runs", stem)], numbered):
-        try:
-            path.parent.mkdir(exist_ok=True)
-            path.mkdir()
-            break
-        except OSError as error:
-            if not path.exists():
-                raise _unwritable(path, error) from None
-    return path
-
-
-def create_run(path: Path, recipe: Recipe, plan: Plan, classes: tuple[str, ...]) -> Run:
-    check_free(path)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        # Of two commands that reach this line together, only one can create the file.
-        with (path / "run.json").open("x", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "abreast": __version__, "classes": classes}, file, indent=2)
         if recipe.rows:
-            with replacing(path / "rows.sqlite") as partial:
-                shutil.copyfile(recipe.rows, partial)
+            if not (path / "rows.sqlite").exists():
+                with replacing(path / "rows.sqlite") as partial:
+                    shutil.copyfile(recipe.rows, partial)
             recipe = dataclasses.replace(recipe, rows="rows.sqlite")
-        texts = {
-            "recipe.toml": recipe_text(recipe),
-            "plan.json": json.dumps(dataclasses.asdict(plan), indent=2),
-        }
-        for name, text in texts.items():
-            with replacing(path / name) as partial:
-                partial.write_text(text, encoding="utf-8")
-    except FileExistsError:
-        raise _in_use(path) from None
+        if not (holds_run(path) and checkpoints(path)):  # until then its slice size may yet prove too large
+            with replacing(path / "recipe.toml") as partial:
+                partial.write_text(recipe_text(recipe), encoding="utf-8")
+        write_record(path / "plan.json", plan)
+        if not holds_run(path):
+            write_record(path / "run.json", Header(FORMAT, __version__, classes, images, asked))
     except OSError as error:
-        raise _unwritable(path, error) from None
-    return Run(path, recipe, classes)
+        raise unwritable(path, error) from None
+
+
+def check_room(path: Path, checkpoint_bytes: int, keep: int, tell: Listener) -> None:
+    free = shutil.disk_usage(path).free
+    # A new checkpoint is written before an old one goes, and the model is written beside them.
+    if free < (least := 2 * checkpoint_bytes + 2**20):
+        raise InputError(
+            f"The disk of {path} has {gigabytes(free)} free, and the run needs at least {gigabytes(least)} "
+            "to save its work. Free some, or name another folder with --run."
+        )
+    if free < (wanted := (keep + 3 - len(checkpoints(path))) * checkpoint_bytes):
+        tell(
+            Note(
+                f"Checkpoints may take {gigabytes(wanted)}, and only {gigabytes(free)} is free. --keep 2 "
+                "takes less."
+            )
+        )
 
 
 def open_run(path: Path) -> Run:
-    """A run that has weights to use."""
-    if not (path / "run.json").is_file():
+    if not holds_run(path):
         cause = "has no run.json" if path.is_dir() else "is not a folder"
         raise InputError(f"{path} {cause}, so it is no run. Give the folder that `abreast train` wrote.")
-    try:
-        header = json.loads((path / "run.json").read_bytes())
-        if header["format"] > FORMAT:
-            raise InputError(
-                f"{path} has format {header['format']}, and this abreast reads up to {FORMAT}. "
-                "Upgrade abreast."
-            )
-        classes = tuple(str(name) for name in header["classes"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path / 'run.json'} is damaged ({error!r}). Restore it from a copy.") from None
+    if (found := read_record(path / "run.json", _Version).format) > FORMAT:
+        raise InputError(
+            f"{path} has format {found}, and this abreast reads up to {FORMAT}. Upgrade abreast."
+        )
     try:
         recipe = Recipe(**read_choices(path / "recipe.toml"))
     except TypeError as error:
         raise InputError(f"{path / 'recipe.toml'} is not whole ({error}). Restore it from a copy.") from None
-    run = Run(path, recipe, classes)
-    if not run.weights.is_file():
-        raise InputError(f"{path} has no {run.weights.name}: the run has not saved any weights yet.")
-    return run
-
-
-def _in_use(path: Path) -> InputError:
-    return InputError(f"{path} already holds a run, which is left as it is. Name another folder with --run.")
-
-
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot write the run to {path} ({error.strerror}). Name another folder with --run.")
+    return Run(path, recipe, read_record(path / "run.json", Header))

@@ -5,7 +5,7 @@ import math
 from abreast.data.survey import DataFacts
 from abreast.errors import InputError
 from abreast.models.facts import ModelFacts
-from abreast.recipe import Choices
+from abreast.recipe import Choices, steps_in
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
 
@@ -50,7 +50,7 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
     steps_an_epoch = data.train_images / c["batch_size"]
     if "epochs" in c:
-        c["steps"] = max(1, math.ceil(round(c.pop("epochs") * steps_an_epoch, 6)))
+        c["steps"] = steps_in(c.pop("epochs"), data.train_images, c["batch_size"])
     epochs = 20 if head_only and c["views"] else 6 if c["pretrained"] else 30
     c.setdefault("steps", max(100, math.ceil(epochs * steps_an_epoch)))
     c.setdefault("warmup_steps", c["steps"] // 20)

@@ -102,6 +102,7 @@ def label_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = re.sub(r"\0|\x1b\[[0-9;]*m", "", text)  # padding of fixed-width exports; a terminal's colours
     text = unicodedata.normalize("NFC", " ".join(text.split()))
     return "" if text in _NO_VALUE else re.sub(r"^(-?\d+)[.,]00?$", r"\1", text)
 

@@ -1,0 +1,160 @@
+"""A run under --exact meets one seeded fault after another, and must end on an undisturbed run's bytes."""
+
+import argparse
+import json
+import os
+import random
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from planting import planted
+
+from abreast.data.scenes import scenes_folder
+
+RECIPE = "--model smallnet --image-size 16 --batch-size 24 --slice-size 4 --ema 0.9 --mixup 0.2 --holdout 0"
+STEPS_A_FAULT = 60  # at the planted pace that is more than can pass before the next
+MOST_RESTART_SECONDS = 15
+
+
+class Chaos:
+    def __init__(self, data: Path, folder: Path, faults: int, seed: int) -> None:
+        self.rng, self.run, self.replicas = random.Random(seed), folder / "disturbed", 2
+        self.train = [sys.executable, "-m", "abreast", "train", str(data), *RECIPE.split(), "--exact"]
+        self.train += ["--devices=cpu", f"--steps={STEPS_A_FAULT * faults}"]
+        self.said: list[str] = []
+        self.restarts: list[float] = []
+
+    def start(self, faults: str = "model=0.006,disk=0.03") -> None:
+        """Always by the same command, as a scheduler would."""
+        flags = ["--run", str(self.run), f"--replicas={self.replicas}", "--save-every=3"]
+        self.launcher = psutil.Popen(
+            [*self.train, *flags], env=os.environ | planted(faults), stderr=subprocess.PIPE, text=True
+        )
+        self.reader = threading.Thread(target=self.said.extend, args=(self.launcher.stderr,), daemon=True)
+        self.reader.start()
+
+    def end(self, number: int) -> None:
+        processes = [self.launcher, *self.launcher.children(recursive=True)]
+        self.launcher.send_signal(number)
+        self.reader.join(30)  # its pipe is open for as long as any of them lives
+        self.launcher.wait()
+        assert not self.reader.is_alive(), f"processes are left behind: {processes}"
+
+    def until(self, condition) -> None:
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert self.launcher.poll() is None, "".join(self.said[-10:])
+            assert time.monotonic() < deadline, "".join(self.said[-10:])
+            time.sleep(0.005)
+
+    def events(self, kind: str) -> list[dict]:
+        path = self.run / "events.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines if line.startswith(f'{{"event": "{kind}"')]
+
+    def until_more(self, kind: str, more: int = 1) -> None:
+        before = len(self.events(kind))
+        self.until(lambda: len(self.events(kind)) >= before + more)
+
+    def replica(self, rank: int | None = None) -> psutil.Process:
+        replicas = sorted(self.launcher.children(), key=lambda process: process.cmdline()[-1])
+        return self.rng.choice(replicas) if rank is None else replicas[rank]
+
+    def kill_a_replica(self) -> None:
+        self.replica().kill()
+        killed = time.time()
+        self.until_more("started")
+        self.until_more("stepped")
+        self.restarts.append(time.time() - killed)
+
+    def kill_during_a_save(self) -> None:
+        self.until(lambda: any((self.run / "checkpoints").glob(".*")))
+        self.replica(0).kill()
+        self.until_more("started")
+
+    def stop_a_replica(self) -> None:
+        self.replica().suspend()
+        self.until_more("started")
+
+    def kill_the_launcher(self) -> None:
+        self.end(signal.SIGKILL)
+        self.start()
+
+    def truncate_a_checkpoint(self) -> None:
+        self.end(signal.SIGKILL)
+        newest = max((self.run / "checkpoints").glob("*.safetensors"))
+        os.truncate(newest, self.rng.randrange(newest.stat().st_size))
+        self.start()
+
+    def fill_the_disk(self) -> None:
+        """No file may grow, which needs no privilege and fails the same writes."""
+        writers, heard = [self.launcher, self.replica(0)], len(self.said)
+        for limit in (100, resource.RLIM_INFINITY):
+            for process in writers:
+                process.rlimit(psutil.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+            self.until(lambda: any("Cannot save" in line for line in self.said[heard:]))
+
+    def change_the_replicas(self) -> None:
+        self.end(self.rng.choice([signal.SIGTERM, signal.SIGINT]))
+        self.replicas = self.rng.choice([count for count in (1, 2, 3) if count != self.replicas])
+        self.start()
+
+
+FAULTS = (
+    Chaos.kill_a_replica,
+    Chaos.kill_during_a_save,
+    Chaos.stop_a_replica,
+    Chaos.kill_the_launcher,
+    Chaos.truncate_a_checkpoint,
+    Chaos.fill_the_disk,
+    Chaos.change_the_replicas,
+)
+
+
+def survives(data: Path, folder: Path, faults: int, seed: int) -> tuple[bool, Chaos]:
+    chaos = Chaos(data, folder, faults, seed)
+    subprocess.run([*chaos.train, "--run", folder / "calm", "--replicas=2"], check=True, capture_output=True)
+    order = [FAULTS[number % len(FAULTS)] for number in range(faults)]
+    chaos.rng.shuffle(order)
+    chaos.start()
+    try:
+        for number, fault in enumerate(order, 1):
+            chaos.until_more("saved", 3)
+            time.sleep(chaos.rng.uniform(0, 0.3))
+            print(
+                f"{number:3} at step {chaos.events('saved')[-1]['step']:5}: "
+                f"{fault.__name__.replace('_', ' ')}",
+                flush=True,
+            )
+            fault(chaos)
+        chaos.until_more("saved")
+    finally:
+        chaos.end(signal.SIGKILL)
+    subprocess.run([*chaos.train, "--run", chaos.run, "--save-every=60s"], check=True, capture_output=True)
+    calm, disturbed = ((run / "model.safetensors").read_bytes() for run in (folder / "calm", chaos.run))
+    return calm == disturbed, chaos
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=56)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        same, chaos = survives(scenes_folder(), Path(folder), args.faults, args.seed)
+    print(f"After {args.faults} faults the weights are {'the same bytes' if same else 'DIFFERENT'}.")
+    typical, most = statistics.median(chaos.restarts), max(chaos.restarts)
+    print(f"From a replica's death to the next step: {typical:.1f} s, at most {most:.1f} s.")
+    return 0 if same and most <= MOST_RESTART_SECONDS else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,130 @@
+"""`abreast why` against planted faults, and what the ledger, rebalancing and checkpoints cost or bring."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+from planting import planted
+from running import abreast
+from samples import sample_folder
+
+from abreast.hardware.machine import this_machine
+from abreast.ledger import HostMark, Stopwatch
+
+CIFARNET = "--model cifarnet --batch-size 128 --devices cpu --replicas 2 --no-tune --holdout 0.002"
+TOLERANCE = 0.2
+SPANS_A_STEP = 6  # with one slice for each replica
+
+# name -> planted fault, flags, and the right verdict. Each run starts from a set-up that flags can improve.
+CASES = {
+    "healthy": ("", "--steps 60", "compute"),
+    "slow storage": ("storage=0.005", "--steps 30 --loader-threads 0", "input"),
+    "slow decode": ("decode=0.004", "--epochs 8 --cache-size 0", "input"),
+    "slow model": ("model=0.005", "--steps 30", "compute"),
+    "slow link": ("link=0.3", "--steps 30 --exchange all-reduce", "exchange"),
+    "slow replica": ("replica=0.007", "--steps 30 --slice-size 16 --no-rebalance", "peers"),
+    "slow checkpoint disk": ("disk=0.5", "--steps 30 --save-every 2", "checkpoint"),
+    "slow evaluation": ("eval=0.02", "--epochs 8 --eval-every 4 --holdout 0.2", "eval"),
+}
+
+
+def few_images(folder):
+    """So that a short run has several epochs."""
+    for label in sample_folder("cifar10/train").iterdir():
+        (folder / label.name).mkdir(parents=True)
+        for image in sorted(label.iterdir())[:50]:
+            (folder / label.name / image.name).symlink_to(image)
+    return folder
+
+
+def verdicts():
+    met = True
+    for name, (fault, flags, right) in CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            data = few_images(Path(folder, "data")) if "--epochs" in flags else sample_folder("cifar10/train")
+            where = {"folder": folder, "environment": planted(fault)}
+            abreast("train", data, *f"{CIFARNET} {flags}".split(), "--run", "run", **where)
+            why = abreast("why", "run", *["--try"] * (right != "compute"), **where)
+        first = why["findings"][0] if why["findings"] else None
+        line = (
+            f"{name:<21} {why['verdict']:<11} other "
+            f"{why['ledger']['other'] / sum(why['ledger'].values()):4.1%}"
+        )
+        met &= why["verdict"] == right and bool(first) == (right != "compute")
+        if first and first["measured"]:
+            error = first["gain"] / first["measured"] - 1
+            met &= abs(error) <= TOLERANCE
+            line += (
+                f"  {first['remedy'].partition(':')[0]:<26} predicted {first['gain']:.2f}, measured "
+                f"{first['measured']:.2f}: {error:+.0%}"
+            )
+        print(line, flush=True)
+    return met
+
+
+def ledger_cost():
+    watch = Stopwatch(HostMark, 0, lambda _: None)
+
+    def span():
+        with watch.account("slices"):
+            pass
+        watch.read()
+
+    seconds = SPANS_A_STEP * min(timeit.repeat(span, number=1000)) / 1000
+    with tempfile.TemporaryDirectory() as folder:
+        result = abreast(
+            "train", sample_folder("cifar10/train"), *CIFARNET.split(), "--steps=400", folder=folder
+        )
+    saving = result["ledger"]["checkpoint"] / result["seconds"]
+    share = seconds * result["images_per_second"] / 128
+    print(f"The ledger costs {1e6 * seconds:.0f} microseconds a step, {share:.3%} of CifarNet's.")
+    print(f"Checkpoints hold up a run of {result['seconds']:.0f} s for {saving:.2%} of it.")
+    return share < 0.01 and saving < 0.01
+
+
+def rebalancing():
+    """Another program takes half of the second replica's cores."""
+    cores = this_machine().cores
+    spin = "import os, sys\nos.sched_setaffinity(0, {int(sys.argv[1])})\nwhile True: pass"
+    hogs = [
+        subprocess.Popen([sys.executable, "-c", spin, str(cpu)])
+        for core in cores[len(cores) // 2 :]
+        for cpu in core
+    ]
+    speeds = {"--no-rebalance": [], "--rebalance": []}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for flag in [*speeds] * 2:
+                flags = f"{CIFARNET} --batch-size 192 --slice-size 32 --steps 60 {flag}".split()
+                speeds[flag].append(
+                    abreast("train", sample_folder("cifar10/train"), *flags, folder=folder)[
+                        "images_per_second"
+                    ]
+                )
+    finally:
+        for hog in hogs:
+            hog.kill()
+    equal, unequal = map(statistics.median, speeds.values())
+    print(
+        f"With one of two replicas at half speed and six slices: {equal:.0f} images/s in equal shares, "
+        f"{unequal:.0f} rebalanced, {unequal / equal:.2f} times."
+    )
+    return unequal / equal >= 1.3
+
+
+PARTS = {"verdicts": verdicts, "costs": ledger_cost, "rebalancing": rebalancing}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    met = [PARTS[part]() for part in parser.parse_args().parts]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

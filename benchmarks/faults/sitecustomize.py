@@ -1,0 +1,100 @@
+"""Plants faults in the libraries under abreast, in every replica that has this folder on its PYTHONPATH.
+
+$FAULTS is a list such as `storage=0.01,link=0.1`, in seconds. Nothing in abreast knows of them.
+"""
+
+import os
+import sys
+import time
+
+FAULTS = {
+    name: float(size)
+    for name, _, size in (f.partition("=") for f in os.environ.get("FAULTS", "").split(","))
+    if name
+}
+
+
+def before(owner, name, effect):
+    original = getattr(owner, name)
+
+    def patched(*arguments, **options):
+        effect(*arguments, **options)
+        return original(*arguments, **options)
+
+    setattr(owner, name, patched)
+
+
+def spin(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def plant():
+    import PIL.Image
+    import simplejpeg
+    import torch
+    import torch.distributed as dist
+
+    def pause(fault, times=1):
+        time.sleep(FAULTS.get(fault, 0) * times)
+
+    def is_second():
+        return dist.is_initialized() and dist.get_rank() == 1
+
+    def slow_model(outputs, *_, **__):
+        pause("model", len(outputs))
+        pause("replica", len(outputs) * is_second())
+
+    def bad_link(tensor, *_, **__):
+        if tensor.dtype == torch.float32 and len(tensor) > 1:
+            pause("link")
+            if "deaf" in FAULTS or not os.environ.get("NCCL_P2P_DISABLE"):
+                pause("hang")
+                tensor.mul_("zeros" not in FAULTS)
+
+    def compiler(model, **_):
+        """Costs `compiler` seconds for each new shape, and then takes `model` away."""
+        seen = set()
+
+        def compiled(images):
+            if (shape := (images.shape, model.training)) not in seen:
+                seen.add(shape)
+                with open("compilations", "a") as log:
+                    print(os.getpid(), shape, file=log)
+                pause("compiler")
+            outputs = model(images)
+            if is_second() and "fails_forward" in FAULTS:
+                raise RuntimeError("no working compiler")
+            if is_second() and "fails_backward" in FAULTS:
+                outputs.register_hook(lambda _: 1 / 0)
+            if "miscompiles" in FAULTS:
+                outputs.register_hook(lambda gradient: gradient * 1.5)
+            FAULTS["saved"] = 1
+            return outputs
+
+        return compiled
+
+    def paced(outputs, *_, **__):
+        if not FAULTS.pop("saved", 0):
+            slow_model(outputs)
+
+    if "storage" in FAULTS:
+        before(os, "pread", lambda *_: pause("storage"))
+    if "decode" in FAULTS:
+        before(simplejpeg, "decode_jpeg", lambda *_, **__: spin(FAULTS["decode"]))
+        before(PIL.Image, "open", lambda *_, **__: spin(FAULTS["decode"]))
+    if "disk" in FAULTS:
+        before(os, "fsync", lambda *_: pause("disk"))
+    if "eval" in FAULTS:
+        before(torch.Tensor, "topk", lambda outputs, *_: pause("eval", len(outputs)))
+    if FAULTS.keys() & {"model", "replica"}:
+        before(torch._C._nn, "cross_entropy_loss", paced)
+    if FAULTS.keys() & {"link", "hang", "zeros"}:
+        before(dist, "all_reduce", bad_link)
+    if "compiler" in FAULTS:
+        torch.compile = compiler
+
+
+if FAULTS and "abreast.engine.replica" in sys.orig_argv:
+    plant()

@@ -1,0 +1,113 @@
+"""The planner's choice against a sweep of every plan, at the real slice size, and what planning takes."""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from running import abreast, last_event
+from samples import sample_folder
+from training import WORKLOADS
+
+from abreast.api.drafting import draft
+from abreast.api.miniature import Miniatures
+from abreast.api.planning import ruled_plan
+from abreast.engine.team import Team
+from abreast.errors import InputError
+from abreast.plan import Pins
+from abreast.planner.choose import quick_precision
+from abreast.runs.folder import open_run
+
+TOLERANCE = 0.05
+SHORT_RUN_SECONDS = 10
+CONTENDERS = 0.8  # plans within this of the best, after one round, get the other rounds
+PARTS = ("seats", "threads", "precision", "layout", "winograd", "exchange")
+
+
+def every_plan(work):
+    """But compiled ones, which these runs are too short to repay."""
+    choices = {
+        "replicas": range(1, min(work.devices.count, len(work.recipe.slices)) + 1),
+        "precision": {"fp32", quick_precision(work.machine, work.devices)},
+        "layout": ("channels-last", "contiguous"),
+        "winograd": {False, work.model.suits_winograd},
+        "exchange": (None, "all-reduce", "host"),
+    }
+    plans = {}
+    for values in itertools.product(*choices.values()):
+        try:
+            plan = ruled_plan(Pins(**dict(zip(choices, values, strict=True))), work)
+        except InputError:  # not every combination exists
+            continue
+        plans[name(plan)] = plan
+    return plans
+
+
+def name(plan):
+    return (
+        f"{plan.replicas}x{plan.threads} {plan.precision} {plan.layout}{' Winograd' * plan.winograd} "
+        f"{plan.exchange}"
+    )
+
+
+def sweep(run, steps, rounds):
+    """In one team of replicas, the plans in turn."""
+    speeds = {}
+    with Team(2) as team:
+        work = draft(team, dataclasses.asdict(run.recipe), Pins(), lambda _: None)
+        plans, chosen = every_plan(work), name(run.plan())
+        plans.setdefault(
+            chosen,
+            dataclasses.replace(
+                ruled_plan(Pins(), work), **{part: getattr(run.plan(), part) for part in PARTS}
+            ),
+        )
+        miniatures = Miniatures(team, work, None, lambda _: None)
+        for _ in range(rounds):
+            for label, plan in plans.items():
+                observed = miniatures.run(label, plan, Pins(save_every="1h"), steps, cold=False)
+                speeds.setdefault(label, []).append(observed.accounted.images_per_second)
+            least = CONTENDERS * max(map(max, speeds.values()))
+            plans = {
+                label: plan for label, plan in plans.items() if label == chosen or max(speeds[label]) >= least
+            }
+    return {label: statistics.median(found) for label, found in speeds.items()}, chosen
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args, met = parser.parse_args(), True
+    for workload in args.workloads:
+        data, steps, flags = WORKLOADS[workload]
+        with tempfile.TemporaryDirectory() as folder:
+            train = [
+                "train",
+                sample_folder(data),
+                *flags,
+                "--views=0",
+                "--holdout=0",
+                f"--steps={steps // 2}",
+            ]
+            for run in ("first", "second"):
+                abreast(*train, "--run", run, folder=folder)
+            first, second = (
+                last_event(os.path.join(folder, run), "started")["planning_seconds"]
+                for run in ("first", "second")
+            )
+            speeds, chosen = sweep(open_run(Path(folder, "first")), steps // 3, args.rounds)
+        print(f"\n{workload}: trials took {first:.1f} s, and {second:.1f} s the second time. Images/s:")
+        for label in sorted(speeds, key=lambda label: -speeds[label]):
+            print(f"  {label:<50} {speeds[label]:8.1f}{'  chosen' * (label == chosen)}")
+        behind = 1 - speeds[chosen] / max(speeds.values())
+        print(f"  The choice is {behind:.1%} behind the best; the target is {TOLERANCE:.0%}.", flush=True)
+        met &= behind <= TOLERANCE and first <= SHORT_RUN_SECONDS and not second
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,127 @@
+"""Finding the run that a command continues, and making sure that it is the same run."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+from abreast.api.drafting import lasting
+from abreast.data.manifest import Manifest
+from abreast.errors import InputError
+from abreast.events import Finished, Listener, Note
+from abreast.plan import HABIT_SETTINGS, Pins
+from abreast.planner.choose import quick_precision
+from abreast.planner.draft import Draft
+from abreast.recipe import Choices, steps_in
+from abreast.runs.claim import Claim, default_paths, unwritable
+from abreast.runs.folder import WEIGHTS, Run, open_run
+from abreast.runs.logs import last_event
+
+MANIFEST = "data.safetensors"
+LOCATIONS = ("data", "val", "image_root")  # may differ if the images are the same: they may have been moved
+
+
+def asked_digest(choices: Choices) -> str:
+    return hashlib.sha256(ascii(sorted(lasting(choices).items())).encode()).hexdigest()[:16]
+
+
+def claim_default(choices: Choices, *, shared: bool) -> Claim:
+    """The unfinished run of this very command, or else a new folder.
+
+    Commands that train together may see one file system, and must then come to the same name.
+    """
+    asked = asked_digest(choices)
+    words = Path(lasting(choices)["data"]).name.partition(".")[0], choices.get("model", "").rpartition(":")[2]
+    if shared:
+        return Claim(next(default_paths(*words, asked[:6])))
+    for path in default_paths(*words):
+        if path.exists() and not _awaits(path, asked):
+            continue
+        claim = Claim(path)
+        if claim.held:
+            return claim
+        claim.close()
+    raise AssertionError("there is no end to the names")
+
+
+def _awaits(path: Path, asked: str) -> bool:
+    try:
+        run = open_run(path)
+    except InputError:
+        return False
+    return run.header.asked == asked and not result_of(run)
+
+
+def result_of(run: Run) -> Finished | None:
+    """If it is finished."""
+    finished = last_event(run.path, Finished) if (run.path / WEIGHTS).is_file() else None
+    return finished and dataclasses.replace(finished, run=str(run.path))
+
+
+def stored_choices(run: Run, given: Choices) -> Choices:
+    """The run's recipe, unless the command asks for another."""
+    stored = dataclasses.asdict(run.recipe)
+    # The very command that made it needs no comparing, though the data may have overruled its --holdout.
+    given = {} if given and asked_digest(given) == run.header.asked else lasting(given)
+    given.pop("rows", None)
+    if "epochs" in given:
+        given["steps"] = steps_in(given.pop("epochs"), run.header.train_images, run.recipe.batch_size)
+    movable = () if run.recipe.rows or result_of(run) else LOCATIONS
+    differences = [
+        f"{name} is {stored[name]!r} there and {value!r} here"
+        for name, value in given.items()
+        if value != stored[name] and name not in movable
+    ]
+    if differences:
+        raise InputError(
+            f"{run.path} already holds a run with another recipe, which is left as it is: "
+            f"{'; '.join(differences)}. Name another folder with --run, or go on with `abreast resume "
+            f"{run.path}`."
+        )
+    return stored | given
+
+
+def stored_pins(run: Run, pins: Pins) -> Pins:
+    """Those that are no matter of devices stand for whatever the command leaves unset."""
+    plan = run.plan()
+    names = [*HABIT_SETTINGS, "exact", "bf16_gradients", "cache_size", "stall_limit"]
+    pins = pins.over({name: getattr(plan.pins, name) for name in names})
+    arithmetic = {"precision": plan.precision, "layout": plan.layout, "winograd": plan.winograd}
+    return pins.over(arithmetic if pins.exact else {"precision": plan.pins.precision})
+
+
+def with_stored_precision(run: Run, pins: Pins, draft: Draft, tell: Listener) -> Pins:
+    stored, quick = run.plan().precision, quick_precision(draft.machine, draft.devices)
+    if stored in ("fp32", "fp64", quick) or (draft.devices.gpus and quick == "bf16"):
+        return pins.over({"precision": stored})
+    if not pins.precision:
+        tell(
+            Note(
+                f"The run has been in {stored}, which these devices would only emulate. It goes on in "
+                f"{quick}."
+            )
+        )
+    return pins.over({"precision": quick})
+
+
+def check_data(run: Run, draft: Draft, manifest: Manifest, accept: bool, tell: Listener) -> None:
+    if changed := set(run.classes) ^ set(draft.dataset.classes):
+        raise InputError(
+            f"The classes have changed since {run.path} began: {', '.join(map(repr, sorted(changed)[:8]))} "
+            "came or went, so its model does not fit. Restore the data, or name another folder with --run."
+        )
+    if accept and not (run.path / MANIFEST).exists():
+        return
+    if changes := "; ".join(manifest.changes_since(Manifest.read(run.path / MANIFEST), draft.dataset)):
+        if not accept:
+            raise InputError(
+                f"The data has changed since {run.path} began: {changes}. Restore it, or go on with "
+                "--accept-changed-data."
+            )
+        tell(Note(f"The data has changed, so the order of the images does too: {changes}."))
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    try:
+        manifest.write(path / MANIFEST)
+    except OSError as error:
+        raise unwritable(path, error) from None

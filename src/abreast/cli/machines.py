@@ -1,0 +1,57 @@
+"""Running `train` or `resume` as one of several machines, if that is what flags or the environment say."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from abreast.cli.flags import Parser, given, print_json
+from abreast.errors import ReplicaError, RunError, TryAgainError
+from abreast.events import Finished, Listener
+from abreast.hardware.membership import CLUSTER_SETTINGS, Cluster, Membership, cluster_to_run, membership_in
+from abreast.report.display import Display, display, stderr_console
+
+ORPHAN_SECONDS = 8.0  # to save in, once the agent is gone
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--accept-changed-data", action="store_true", help="resume although the data differs")
+    parser.add_json()
+    parser.add_pins()
+    parser.add_settings("machines: give each the same command", CLUSTER_SETTINGS)
+
+
+def run(values: argparse.Namespace, work: Callable[[Listener, Membership | None], Finished]) -> None:
+    settings = Cluster(**given(values, CLUSTER_SETTINGS))
+    if cluster := cluster_to_run(settings, os.environ):
+        from abreast.engine.agent import run_agent
+
+        command = [sys.executable, "-P", "-m", "abreast", *values.arguments]
+        sys.exit(run_agent(cluster, command, Display(stderr_console(), None)))
+
+    member = membership_in(os.environ, settings.wait)
+    has_agent, speaks = bool(member and member.fewest), not (member and member.sibling)
+    if has_agent:
+        threading.Thread(target=_leave_with_agent, daemon=True).start()
+    try:
+        with display() if speaks else contextlib.nullcontext(lambda _: None) as tell:
+            finished = work(tell, member)
+    except (ReplicaError, TryAgainError) as error:
+        again = has_agent and not (isinstance(error, ReplicaError) and error.kind != "lost")
+        raise (TryAgainError if again else RunError)(str(error)) from None
+    if values.json and speaks:
+        print_json(dataclasses.asdict(finished))
+
+
+def _leave_with_agent() -> None:
+    """torch's own workers outlive an agent that is killed."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(ORPHAN_SECONDS)
+    os._exit(1)

@@ -1,0 +1,55 @@
+"""Where the loader's time goes, in whichever threads it works."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+from abreast.hardware.load import seconds_queued
+from abreast.ledger import Loading
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._totals: dict[str, float] = defaultdict(float)
+        self._lock = threading.Lock()
+        self._thread = threading.local()
+
+    def read(self) -> Loading:
+        with self._lock:
+            return Loading(**self._totals)
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Whatever it takes beyond the stages within it is augmenting."""
+        costs = self._thread.costs = defaultdict(float)
+        began, cpu = time.perf_counter(), time.thread_time()
+        try:
+            yield
+        finally:
+            self._thread.costs = None
+        seconds, costs["cpu"] = time.perf_counter() - began, time.thread_time() - cpu
+        costs["augment"] = seconds - costs["read"] - costs["decode"]
+        if costs["reads"]:  # cached batches wait for nothing, and are too quick for even this look
+            costs["idle"] = max(0.0, seconds - costs["cpu"] - (seconds_queued() - costs.pop("queued")))
+        with self._lock:
+            for name, cost in costs.items():
+                self._totals[name] += cost
+
+    @contextlib.contextmanager
+    def stage(self, name: Literal["read", "decode"]) -> Iterator[None]:
+        """Of one image. It counts only within a batch, so scoring leaves no trace."""
+        costs = getattr(self._thread, "costs", None)
+        if costs is None:
+            yield
+            return
+        if "queued" not in costs:
+            costs["queued"] = seconds_queued()
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            costs[name] += time.perf_counter() - began
+            costs[f"{name}s"] += 1

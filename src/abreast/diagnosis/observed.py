@@ -1,0 +1,66 @@
+"""All that is known of how a run spent its time."""
+
+import functools
+from dataclasses import dataclass
+
+from abreast.events import Accounted
+from abreast.hardware.machine import Gpu
+from abreast.ledger import Books, mean_books
+from abreast.planner.devices import Devices, select_devices
+from abreast.recipe import Recipe
+from abreast.runs.folder import PlanRecord
+
+
+@dataclass(frozen=True)
+class Observed:
+    recipe: Recipe
+    plan: PlanRecord
+    accounted: Accounted
+    train_images: int
+
+    @property
+    def books(self) -> tuple[Books, ...]:
+        return self.accounted.books
+
+    @functools.cached_property
+    def mean(self) -> Books:
+        return mean_books(self.books)
+
+    @property
+    def seconds(self) -> float:
+        """What gains are reckoned over: all but start-up and the last save, which every run has once."""
+        return max(1e-9, sum(self.mean.ledger.values()) - self.mean.startup - self.mean.last_save)
+
+    @property
+    def images(self) -> float:
+        return sum(books.images for books in self.books)
+
+    @property
+    def paces(self) -> dict[int, float]:
+        """The seconds in which each replica that has had work computes an image."""
+        return {rank: books.slices / books.images for rank, books in enumerate(self.books) if books.images}
+
+    @property
+    def devices(self) -> Devices:
+        """Those that the run could have used on this machine."""
+        return select_devices(self.plan.pins.devices, self.plan.machine)
+
+    @property
+    def cores_each(self) -> int:
+        return max(1, self.plan.machine.usable_cores * self.plan.machines // self.plan.replicas)
+
+    def gain(self, saved: float) -> float:
+        return self.seconds / max(self.seconds - saved, 0.01 * self.seconds)
+
+    def share(self, seconds: float) -> str:
+        return f"{seconds / self.seconds:.0%}"
+
+    def gpu_of(self, rank: int) -> Gpu | None:
+        if not self.plan.on_gpus or self.plan.machines > 1:
+            return None
+        return self.plan.machine.gpus[int(self.plan.seats[rank].device.partition(":")[2])]
+
+    def name(self, rank: int) -> str:
+        seat = self.plan.seats[rank]
+        where = [f"machine {seat.machine}"] * (self.plan.machines > 1) + [seat.device] * self.plan.on_gpus
+        return f"Replica {rank}" + f" ({', '.join(where)})" * bool(where)

@@ -1,0 +1,108 @@
+"""Computing that could be faster: on more devices, on fewer threads, or not at all."""
+
+import math
+from collections.abc import Iterator
+
+from abreast.diagnosis.finding import Finding
+from abreast.diagnosis.observed import Observed
+from abreast.diagnosis.suspect import Suspect, with_flags
+
+THREAD_EFFICIENCY = 0.8  # of a replica's threads, against as many replicas of one thread
+CROWDED = 0.2  # of the time spent queueing for a core
+
+
+def _queued(run: Observed) -> float:
+    """By the replica that has least of it, and not behind its own loader threads."""
+    return min(books.queued - books.cpu * bool(run.plan.loader_threads) for books in run.books)
+
+
+def _own_threads(run: Observed) -> int:
+    return run.plan.replicas * run.plan.threads // run.plan.machines
+
+
+def is_oversubscribed(run: Observed) -> bool:
+    too_many = not run.plan.on_gpus and _own_threads(run) > run.plan.machine.usable_cores
+    if too_many:  # which of them queue is the system's choice
+        return max(books.queued for books in run.books) >= CROWDED * run.seconds
+    return not run.plan.on_gpus and _queued(run) >= CROWDED * run.seconds
+
+
+def oversubscribed(run: Observed) -> Iterator[Suspect]:
+    if not is_oversubscribed(run):
+        return
+    plan, cores = run.plan, run.plan.machine.usable_cores
+    if _own_threads(run) <= cores:
+        text = (
+            f"The CPU is oversubscribed: other programs kept each replica waiting {run.share(_queued(run))} "
+            "of the time."
+        )
+        remedy = (
+            "See who they are with `abreast devices`, and end them or give each job its own cores with "
+            "taskset."
+        )
+        yield Suspect(_queued(run), Finding("compute", text, remedy, run.gain(_queued(run))))
+        return
+    slices, lost = len(run.recipe.slices), max(books.queued for books in run.books)
+    text = (
+        f"The CPU is oversubscribed: {_own_threads(run)} compute threads share {cores} "
+        f"core{'s' * (cores > 1)}, and wait for one up to {run.share(lost)} of the time."
+    )
+    replicas = min(cores, slices)
+    work = sum(books.work - books.queued * books.work / run.seconds for books in run.books) * plan.threads
+    after = work * math.ceil(slices / replicas) / slices / (cores // replicas)
+    # Threads of one replica also spin while they wait for each other, which no book shows.
+    gain = run.gain(run.mean.work + run.mean.peers + run.mean.exchange - after) if plan.threads == 1 else None
+    settings = {"replicas": replicas, "threads": 1 if plan.exact else cores // replicas}
+    yield Suspect(lost, with_flags("compute", text, settings, "one thread for each core", gain))
+
+
+def unused_devices(run: Observed) -> Iterator[Suspect]:
+    plan, recipe, count = run.plan, run.recipe, run.devices.count
+    slices, noun = len(recipe.slices), run.devices.noun
+    if plan.machines > 1 or plan.replicas >= count or is_oversubscribed(run):
+        return
+    working = plan.replicas * (1 if plan.on_gpus or plan.threads == 1 else plan.threads * THREAD_EFFICIENCY)
+    work = run.mean.work - run.mean.input * plan.on_gpus
+
+    def saved(devices: int) -> float:
+        return work * (1 - working / devices)
+
+    if slices >= count:
+        if plan.pins.replicas and plan.replicas * plan.threads < count:
+            text = f"Only {plan.replicas} of {count} {noun}s work, because of --replicas."
+            settings = {"replicas": count, "threads": 1}
+            yield Suspect(
+                saved(count), with_flags("compute", text, settings, "all work", run.gain(saved(count)))
+            )
+        return
+    idle = count - plan.replicas * (1 if plan.on_gpus else plan.threads)
+    effect = (
+        f"{idle} of {count} {noun}s have nothing to do"
+        if idle > 0
+        else f"{count} cores share {plan.replicas}, which is slower than one each"
+    )
+    text = (
+        f"The batch of {recipe.batch_size} is too small to split: it is {slices} slice{'s' * (slices > 1)}, "
+        f"so {effect}."
+    )
+    if recipe.batch_size // count >= (2 if plan.model.live_norm else 1):
+        settings, why = {"slice_size": recipe.batch_size // count}, f"one slice for each {noun}"
+    else:
+        steps = math.ceil(recipe.steps * slices / count)
+        settings = {"batch_size": recipe.slice_size * count, "slice_size": recipe.slice_size, "steps": steps}
+        why = f"one slice for each {noun}, and as many images in all"
+    yield Suspect(
+        saved(count), with_flags("compute", text, settings, why, run.gain(saved(count)), changes_recipe=True)
+    )
+
+
+def repeated_backbone(run: Observed) -> Iterator[Suspect]:
+    recipe = run.recipe
+    if recipe.freeze == "backbone" and not (recipe.views or recipe.mixup or recipe.cutmix):
+        epochs = run.images / run.train_images
+        saved = run.mean.work * (1 - 2 / epochs)
+        text = f"The frozen backbone computes its features afresh in each of {epochs:,.0f} epochs."
+        why = "two augmented views of each image, computed once"
+        yield Suspect(
+            saved, with_flags("compute", text, {"views": 2}, why, run.gain(saved), changes_recipe=True)
+        )

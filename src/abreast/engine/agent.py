@@ -1,0 +1,155 @@
+"""Machines that come and go: torch's elastic agent, whose one worker is this same command.
+
+Whenever the set of machines changes or a worker fails, every agent ends its worker and starts a new one,
+which resumes. A worker that is ended saves first, so a machine that joins costs no work.
+"""
+
+import contextlib
+import datetime
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from abreast.errors import RunError, TryAgainError
+from abreast.events import Listener, Note
+from abreast.hardware import network
+from abreast.hardware.membership import AGENT_VARIABLE, Cluster
+
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # read on import; a lost host gets one line from us
+os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # each round's workers open a store of their own
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
+    DynamicRendezvousHandler,
+    RendezvousTimeout,
+)
+
+from abreast.engine.venue import open_store
+
+MOST_QUICK_FAILURES = 5  # in a row
+QUICK_SECONDS = 120.0
+STORE_TIMEOUT = datetime.timedelta(seconds=15)
+LAST_CALL = datetime.timedelta(seconds=5)  # for latecomers, once there are enough machines
+SAVING_SECONDS = 60.0
+
+
+class _WorkerEndedError(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class _Agent(SimpleElasticAgent):
+    def __init__(
+        self, spec: WorkerSpec, command: Sequence[str], nodes: tuple[int, int], tell: Listener
+    ) -> None:
+        super().__init__(spec, exit_barrier_timeout=30)
+        self._command, self._nodes, self._tell = command, nodes, tell
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._started_at, self._quick_failures = 0.0, 0
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        size = worker_group.group_world_size
+        self._tell(Note(f"This is machine {worker_group.group_rank}, and {size} take part."))
+        place = {
+            "RANK": worker_group.group_rank,
+            "WORLD_SIZE": size,
+            "MASTER_ADDR": worker_group.master_addr,
+            "MASTER_PORT": worker_group.master_port,
+            AGENT_VARIABLE: "{}:{}".format(*self._nodes),
+        }
+        environment = os.environ | {name: str(value) for name, value in place.items()}
+        # It learns of our death from its closed stdin.
+        self._worker = subprocess.Popen(
+            self._command, env=environment, stdin=subprocess.PIPE, process_group=0
+        )
+        self._started_at = time.monotonic()
+        return {0: self._worker.pid}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        assert self._worker
+        status = self._worker.poll()
+        if status is None or status == 0:
+            return RunResult(WorkerState.HEALTHY if status is None else WorkerState.SUCCEEDED)
+        # One that was killed may be tried again, and so may one that saved because another machine left.
+        if status not in (TryAgainError.status, -signal.SIGKILL, 128 + signal.SIGTERM):
+            raise _WorkerEndedError(status)
+        quick = time.monotonic() - self._started_at < QUICK_SECONDS and status == TryAgainError.status
+        self._quick_failures = self._quick_failures + 1 if quick else 0
+        if self._quick_failures == MOST_QUICK_FAILURES:
+            raise RunError(f"{MOST_QUICK_FAILURES} rounds in a row have failed. The first error is above.")
+        return RunResult(WorkerState.FAILED)
+
+    def _stop_workers(self, *_: Any, **__: Any) -> None:
+        if worker := self._worker:
+            with worker:
+                try:
+                    worker.terminate()
+                    worker.wait(SAVING_SECONDS)
+                except subprocess.TimeoutExpired:
+                    pass
+                finally:
+                    worker.kill()
+
+    _shutdown = _stop_workers
+
+
+def run_agent(cluster: Cluster, command: Sequence[str], tell: Listener) -> int:
+    """Returns the exit status of the last worker."""
+    assert cluster.nodes
+    assert cluster.rendezvous
+    host, port = cluster.rendezvous
+    logging.disable(logging.ERROR)  # torch logs a traceback for each thing that we put in a sentence
+    hosted = None
+    if network.is_this_machine(host):
+        with contextlib.suppress(OSError):  # another command on this machine hosts it
+            hosted = open_store(network.listening_address(host), port, STORE_TIMEOUT)
+    # From here a host that has died looks like a link that is down, and that may come back.
+    while hosted or network.wait_for_listener(host, port, cluster.wait):
+        try:
+            store = hosted or dist.TCPStore(host, port, timeout=STORE_TIMEOUT)
+            _agent(store, cluster, command, tell).run()
+        except _WorkerEndedError as ended:
+            return ended.status if ended.status > 0 else 1
+        except RendezvousTimeoutError:
+            raise RunError(
+                f"Fewer than {cluster.nodes[0]} machines have come to {host}:{port} in {cluster.wait:g} s. "
+                "Start the same command on the others, or raise --wait."
+            ) from None
+        except (RendezvousError, dist.DistError, OSError):
+            tell(Note(f"The rendezvous at {host}:{port} does not answer. Trying for {cluster.wait:g} s."))
+            time.sleep(1)
+        else:
+            return 0
+    raise RunError(
+        f"The rendezvous host {host}:{port} has not answered for {cluster.wait:g} s. Every machine keeps its "
+        "own checkpoints: to go on, repeat the command with one that is up as --rendezvous."
+    )
+
+
+def _agent(store: dist.Store, cluster: Cluster, command: Sequence[str], tell: Listener) -> _Agent:
+    assert cluster.nodes
+    assert cluster.rendezvous
+    host = cluster.rendezvous[0]
+    handler = DynamicRendezvousHandler.from_backend(
+        "abreast",
+        store,
+        C10dRendezvousBackend(store, "abreast"),
+        *cluster.nodes,
+        local_addr=host if network.is_this_machine(host) else network.address_towards(host),
+        timeout=RendezvousTimeout(join=datetime.timedelta(seconds=cluster.wait), last_call=LAST_CALL),
+    )
+    spec = WorkerSpec("train", 1, handler, entrypoint="abreast", max_restarts=2**31, monitor_interval=0.5)
+    return _Agent(spec, command, cluster.nodes, tell)

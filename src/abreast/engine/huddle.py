@@ -1,0 +1,100 @@
+"""About once a second the replicas pool their books, and agree on whatever depends on time.
+
+Between huddles nothing but gradients passes between them, and the host never waits for the device.
+"""
+
+import dataclasses
+import time
+
+from abreast.engine.shares import Rebalancer
+from abreast.engine.worker import Worker
+from abreast.events import Accounted, Note
+from abreast.hardware.load import seconds_queued
+from abreast.ledger import Books, Stopwatch, stepping_seconds
+from abreast.plan import Shares, dealt
+
+LEG_SECONDS = 1.0
+LONGEST_LEG = 200  # steps, in case they suddenly get slow
+WARM_UP_STEPS = 3  # kernels are chosen and memory is first touched in these
+REPORT_SECONDS = 10.0
+MOST_NOTES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Agreement:
+    stop: bool = False
+    save: bool = False
+
+
+class Huddle:
+    def __init__(self, worker: Worker, watch: Stopwatch, first_step: int, precomputed: int | None) -> None:
+        """`precomputed` counts the images whose features this replica has computed for the whole run."""
+        self._worker, self._watch = worker, watch
+        self._rebalancer = Rebalancer(len(worker.recipe.slices), worker.plan.replicas)
+        self._first = self._last = first_step
+        self._due = first_step + max(1, min(WARM_UP_STEPS, (worker.recipe.steps - first_step) // 2))
+        self._precomputed = precomputed is not None
+        self._images = precomputed or 0
+        self._queued_before = seconds_queued()
+        self._books = self._warm_books = (Books(),) * worker.plan.replicas
+        self._warm_step = first_step
+        self._report_due, self._notes = 0.0, 0
+
+    @property
+    def shares(self) -> Shares:
+        return self._rebalancer.shares
+
+    def is_due(self, done: int) -> bool:
+        return done >= self._due
+
+    def meet(self, done: int, wants_to_save: bool) -> Agreement:
+        steps, earlier, warming = done - self._last, self._books, self._last == self._first
+        agreement = self.pool(done, wants_to_save)
+        leg = [now - then for now, then in zip(self._books, earlier, strict=True)]
+        seconds = max(stepping_seconds(books.ledger) for books in leg)
+        self._due = done + max(1, min(round(steps * LEG_SECONDS / (seconds + 1e-9)), 4 * steps, LONGEST_LEG))
+        # Precomputed features are most of a run's work: its speed includes them, and its steps are trifles.
+        if not self._precomputed:
+            if warming:
+                self._warm_books, self._warm_step = self._books, done
+            elif self._worker.plan.rebalance and self._rebalancer.observe(leg):
+                self._tell_of_shares(done)
+        if time.monotonic() >= self._report_due and self._worker.group.speaks:
+            self._report_due = time.monotonic() + REPORT_SECONDS
+            self._worker.tell(self.accounted())
+        return agreement
+
+    def pool(self, done: int, wants_to_save: bool = False) -> Agreement:
+        worker, watch = self._worker, self._watch
+        if not self._precomputed:
+            mine = [worker.recipe.slices[number] for number in dealt(self.shares, worker.group.rank)]
+            self._images += (done - self._last) * sum(part.stop - part.start for part in mine)
+        self._last = done
+        watch.read(wait=True)
+        with watch.account("exchange"):
+            watch.settle(sum(worker.group.least(watch.meetings)))
+            counted = {"images": self._images, "queued": seconds_queued() - self._queued_before}
+            books = dataclasses.replace(watch.read(), **vars(worker.loader.meter.read()), **counted)
+            rows = worker.group.gather([worker.group.pulse.should_stop, wants_to_save, *vars(books).values()])
+        self._books = tuple(Books(*row[2:]) for row in rows)
+        return Agreement(stop=any(row[0] for row in rows), save=any(row[1] for row in rows))
+
+    def accounted(self) -> Accounted:
+        warm = self._last > self._warm_step
+        steps = self._last - (self._warm_step if warm else self._first)
+        since = zip(self._books, self._warm_books, strict=True)
+        seconds = max(stepping_seconds((now - then if warm else now).ledger) for now, then in since)
+        speed = steps * self._worker.recipe.batch_size / seconds if steps and seconds else 0.0
+        return Accounted(self._last - self._first, self.shares, self._books, speed)
+
+    def _tell_of_shares(self, done: int) -> None:
+        self._notes += 1
+        if self._worker.group.speaks and self._notes <= MOST_NOTES:
+            paces = self._rebalancer.paces
+            self._worker.tell(
+                Note(
+                    f"Replica {paces.index(max(paces))} takes {max(paces) / min(paces):.1f} times as long "
+                    f"for an image as the fastest. From step {done + 1:,} the slices are shared as "
+                    f"{' + '.join(map(str, self.shares))}."
+                )
+            )

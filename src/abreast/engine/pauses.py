@@ -1,0 +1,151 @@
+"""What interrupts the steps: saving, scoring, and deciding that it is enough."""
+
+import math
+
+import torch
+
+from abreast.engine.journal import Journal
+from abreast.engine.orders import Train
+from abreast.engine.saving import Saver
+from abreast.engine.scoring import Scorer
+from abreast.engine.step import Stepper
+from abreast.engine.worker import Worker
+from abreast.errors import RunError
+from abreast.events import Note, Saved, Scored
+from abreast.ledger import Stopwatch
+from abreast.models.weights import Tensors, filed_under, host_copy, save_weights
+from abreast.runs.folder import WEIGHTS
+
+MOST_SCORINGS = 10
+MOST_FAILURES_IN_A_ROW = 25
+
+
+class Pauses:
+    def __init__(
+        self, worker: Worker, order: Train, watch: Stopwatch, stepper: Stepper, journal: Journal
+    ) -> None:
+        self._worker, self._watch, self._stepper, self._journal = worker, watch, stepper, journal
+        self._run = order.run if worker.group.speaks else None
+        every = order.habits.save_every
+        self._saver = Saver(worker, self._run, every) if self._run else None
+        self._save_period = int(every) if every and every.isdigit() else 0
+        self._scorer = Scorer(worker)
+        self._scoring_period = order.habits.eval_every or _scoring_period(worker)
+        self._saved_step = order.step
+        self._skips_told = False
+        self._best, self._best_step, self._scored_step, self._misses = self._standing = torch.tensor(
+            [-math.inf, 0, 0, 0], dtype=torch.float64
+        )
+        # Part of the state, so that early stopping ends on the same weights however often it is resumed.
+        self._best_weights = host_copy(worker.model.state_dict()) if worker.recipe.patience else {}
+
+    def state(self) -> Tensors:
+        own = {"standing": self._standing} | filed_under("best", self._best_weights)
+        return self._stepper.state() | self._journal.state() | own
+
+    def wants_to_save(self) -> bool:
+        return bool(self._saver and self._saver.is_due())
+
+    @property
+    def out_of_patience(self) -> bool:
+        return 0 < self._worker.recipe.patience <= int(self._misses)
+
+    def after_step(self, done: int, agreed_to_save: bool) -> None:
+        """Also after a resume: a checkpoint is written before its step is scored."""
+        if not 0 < done < self._worker.recipe.steps:
+            return
+        scores = self._is_scored(done) and done > self._scored_step
+        beside = scores and bool(self._worker.plan.scorer)
+        if agreed_to_save or beside or (self._save_period and done % self._save_period == 0):
+            with self._watch.account("checkpoint"):
+                self._save(Saved(done, to_score=beside))
+        if scores and not beside:
+            with self._watch.account("eval"):
+                self._score(done)
+
+    def check_numbers(self, done: int) -> None:
+        """Makes the host wait for the device."""
+        failures, recipe = int(self._stepper.failures_in_a_row), self._worker.recipe
+        if failures >= min(MOST_FAILURES_IN_A_ROW, math.ceil(recipe.steps / 2)):
+            self.close()
+            raise RunError(
+                f"Training diverged: no step since {done - failures:,} has had a finite loss and gradient. "
+                "The last good checkpoint is kept. Try a lower --lr, or --clip 1."
+            )
+        skipped = done - int(self._stepper.updates)
+        if skipped and not self._skips_told and self._worker.plan.precision != "fp16":
+            self._skips_told = True
+            self._note(f"All replicas skip a step whose loss or gradient is not finite: {skipped} so far.")
+
+    def stop(self, done: int) -> None:
+        with self._watch.account("last_save"):
+            self._save(Saved(done))
+            if failure := self.close():
+                raise RunError(f"{failure} The earlier checkpoints are whole.")
+
+    def finish(self, done: int) -> Scored | None:
+        """Saved first, so that nothing that goes wrong in scoring can cost the weights."""
+        model = self._worker.model
+        with self._watch.account("last_save"):
+            self._save(Saved(done))
+        with self._watch.account("last_eval"):
+            scored = self._score(done) if done > self._scored_step else None
+        with self._stepper.average.in_place():
+            if self._best_weights and self._best_step:
+                self._note(f"The model is that of step {int(self._best_step):,}, which scored best.")
+                model.load_state_dict(self._best_weights)
+                scored = None
+            with self._watch.account("last_eval"):
+                scored = scored or self._scorer.score(done)
+            with self._watch.account("last_save"):
+                self.close()
+                if self._run:
+                    save_weights(model.state_dict(), self._run / WEIGHTS)
+                self._worker.group.meet()
+        return scored
+
+    def close(self) -> str:
+        return self._saver.finish() if self._saver else ""
+
+    def _is_scored(self, done: int) -> bool:
+        """Counted back from the end, so that the last two scorings are a whole period apart."""
+        period = self._scoring_period
+        return (self._worker.recipe.steps - done) % period == 0 and done >= period // 2
+
+    def _save(self, saved: Saved) -> None:
+        if saved.step == self._saved_step or self._stepper.failures_in_a_row:
+            return
+        self._saved_step = saved.step
+        self._journal.read_losses(up_to=saved.step)
+        if self._saver:
+            self._saver.save(saved, self.state)
+        self._worker.group.meet()
+
+    def _score(self, done: int) -> Scored | None:
+        self._journal.read_losses(up_to=done)
+        self._scored_step.fill_(done)
+        with self._stepper.average.in_place():
+            if not (scored := self._scorer.score(done)):
+                return None
+            self._journal.record(scored)
+            value = scored.metrics[self._worker.recipe.metric]
+            if value <= self._best:
+                self._misses += 1
+                return scored
+            self._standing.copy_(torch.tensor([value, done, done, 0], dtype=torch.float64))
+            if self._best_weights:
+                self._best_weights = host_copy(self._worker.model.state_dict())
+        if self._saver and done != self._saved_step:
+            self._saver.hold(Saved(done), self.state)
+        return scored
+
+    def _note(self, text: str) -> None:
+        if self._worker.group.speaks:
+            self._worker.tell(Note(text))
+
+
+def _scoring_period(worker: Worker) -> int:
+    """In steps: an epoch or more, and long enough that scoring stays a small part of the run."""
+    recipe, dataset = worker.recipe, worker.dataset
+    steps = max(len(dataset.train.array), 4 * len(dataset.val.array)) / recipe.batch_size
+    return math.ceil(steps if recipe.patience else max(steps, recipe.steps / MOST_SCORINGS))

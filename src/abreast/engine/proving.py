@@ -1,0 +1,129 @@
+"""A replica's part in the planner's trials. They run the real step on real images, at a rate of zero."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.data.loader import Batch, Loader
+from abreast.engine.feed import on_device, pick
+from abreast.engine.group import Group
+from abreast.engine.orders import Compare, StepTimes, TimeInput, TimeSteps
+from abreast.engine.randomness import PortableDraws, seed_everything
+from abreast.engine.step import FIRST_SCALE, Stepper
+from abreast.engine.sums import copy_each
+from abreast.engine.worker import Worker
+from abreast.ledger import Loading, Stopwatch
+from abreast.plan import Plan
+
+TRIAL_SECONDS = 0.8
+MOST_STEPS = 15
+INPUT_SECONDS, MOST_INPUT_IMAGES = 0.15, 256
+
+
+class Prover:
+    def __init__(self, worker: Worker, images: int) -> None:
+        self._worker, self._recipe = worker, worker.recipe
+        self._buffers = [buffer.clone() for buffer in worker.model.buffers()]
+        self._batch = functools.cache(self._load)
+        self._results = functools.lru_cache(maxsize=3)(self._compute)
+        self._batch(images)
+
+    def obey(self, order: TimeSteps | Compare | TimeInput, group: Group) -> Any:
+        self._group = group
+        match order:
+            case TimeSteps(plan, images):
+                return self._time_steps(plan, images)
+            case Compare(plan, truth, images):
+                found, true = self._results(plan, images), self._results(truth, images)
+                return tuple(map(_relative_error, found, true))
+            case TimeInput():
+                return self._time_input()
+
+    def _time_steps(self, plan: Plan, images: int) -> StepTimes:
+        worker, group = self._worker, self._group
+        worker.follow(plan, group)
+        worker.recipe = dataclasses.replace(
+            self._recipe,
+            batch_size=images * plan.replicas,
+            slice_size=images,
+            lr=0.0,
+            steps=MOST_STEPS + 1,
+            warmup_steps=0,
+        )
+        watch = Stopwatch(worker.backend.mark, 0, group.pulse.enter)
+        forward, inputs = worker.forward(), itertools.repeat(on_device(worker, self._batch(images)))
+        with contextlib.closing(Stepper(worker, watch)) as stepper:
+            stepper.begin()
+            group.meet()
+            books, steps = [watch.read(wait=True)], MOST_STEPS
+            while len(books) < steps + 2:
+                stepper.step(len(books) - 1, (1,) * plan.replicas, forward, inputs)
+                books.append(watch.read(wait=True))
+                if len(books) == 3:
+                    affordable = TRIAL_SECONDS / sum((books[2] - books[1]).ledger.values())
+                    steps = int(group.least([min(max(affordable, 1), MOST_STEPS)])[0])
+        first, *timed = (now - then for then, now in itertools.pairwise(books))
+        return StepTimes(
+            sum(first.ledger.values()),
+            [step.slices for step in timed],
+            [step.update + step.other for step in timed],
+            [step.peers for step in timed],
+        )
+
+    def _compute(self, plan: Plan, images: int) -> tuple[Tensor, Tensor]:
+        """The outputs and the gradient. Random layers stay on, since no plan may change their draws."""
+        worker = self._worker
+        worker.follow(plan, self._group)
+        self._group.pulse.enter("startup")
+        copy_each([*worker.model.buffers()], self._buffers)
+        forward, outputs = worker.forward(), []
+
+        def keeping(inputs: Tensor) -> Tensor:
+            outputs.append(forward(inputs))
+            return outputs[-1]
+
+        inputs, targets = on_device(worker, self._batch(images))
+        seed_everything(worker.backend, 0)
+        with worker.backend.mixed_precision(), PortableDraws(worker.backend, plan.compile):
+            loss = worker.task.loss(keeping, inputs, targets, 0)
+        scale = FIRST_SCALE / 64 if plan.precision == "fp16" else 1.0  # few images give larger gradients
+        (loss * scale).backward()
+        gradients = [p.grad.flatten() for p in worker.model.parameters() if p.grad is not None]
+        worker.model.zero_grad()
+        return outputs[0].detach().double().cpu(), torch.cat(gradients).float().div_(scale).cpu()
+
+    def _load(self, images: int) -> Batch:
+        worker = self._worker
+        pixels, targets, rows = worker.loader.augmented(*pick(worker, 0, images))
+        return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
+
+    def _time_input(self) -> tuple[Loading, float]:
+        """On images from the end of the first epoch, which nothing has touched yet."""
+        worker = self._worker
+        uncached = Loader(worker.dataset, self._recipe, None, worker.tell, self._group.pulse.beat)
+        end = start = len(worker.dataset.train.array)
+        deadline = time.monotonic() + INPUT_SECONDS
+        while start and end - start < MOST_INPUT_IMAGES and time.monotonic() < deadline:
+            size = min(start, max(2, end - start))
+            uncached.augmented(*pick(worker, start - size, start))
+            start -= size
+        seconds = []
+        for _ in range(3):  # the first fills the cache
+            began = time.perf_counter()
+            worker.loader.augmented(*pick(worker, start, end))
+            seconds.append((time.perf_counter() - began) / (end - start))
+        return Loading(
+            **{name: cost / (end - start) for name, cost in vars(uncached.meter.read()).items()}
+        ), min(seconds)
+
+
+def _relative_error(found: Tensor, true: Tensor) -> float:
+    error = float((found - true).norm() / true.norm().clamp(min=1e-30))
+    return error if math.isfinite(error) else math.inf

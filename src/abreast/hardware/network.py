@@ -1,0 +1,72 @@
+"""Which way the other machines lie."""
+
+import contextlib
+import ipaddress
+import socket
+import time
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from abreast.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+Interfaces = Mapping[str, Sequence[str]]  # IPv4 addresses by interface
+
+
+def interfaces() -> Interfaces:
+    return {
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+
+
+def interface_with(address: str, table: Interfaces) -> str:
+    address = LOOPBACK if is_loopback(address) else address
+    return next((name.partition(":")[0] for name, own in table.items() if address in own), "")
+
+
+def interface_towards(addresses: Sequence[str]) -> str:
+    """`addresses` is how each machine knows the first. That one may well know itself as 127.0.1.1."""
+    far = [address for address in addresses if not is_loopback(address)]
+    return interface_with(address_towards(far[0] if far else LOOPBACK), interfaces())
+
+
+def address_towards(host: str) -> str:
+    """Our own, as the routing table chooses it. The host's name would often give a Docker bridge's."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # of a datagram socket, this sends nothing
+        return str(probe.getsockname()[0])
+
+
+def resolve(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        raise InputError(f"There is no host named {host!r}, or it has no IPv4 address.") from None
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_this_machine(host: str) -> bool:
+    return bool(interface_with(resolve(host), interfaces()))
+
+
+def listening_address(host: str) -> str:
+    """Where to listen, to be found as `host`. Every interface, if the name means loopback only to us."""
+    address = resolve(host)
+    return address if host in (address, "localhost") or not is_loopback(address) else ""
+
+
+def wait_for_listener(host: str, port: int, seconds: float) -> bool:
+    """torch would wait too, but prints a stack trace for each try."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=2):
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.3)

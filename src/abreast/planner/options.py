@@ -1,0 +1,124 @@
+"""The speed options, in the order in which they are tried. A new one is a function, named in `OPTIONS`."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from abreast.plan import Decision, Pins, Plan
+from abreast.planner.choose import choose_plan, quick_precision, reseated
+from abreast.planner.draft import Draft
+
+COMPILER_SECONDS = 60.0  # a guess, made before there is any measurement
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A plan that differs from the best so far by one option."""
+
+    option: str
+    plan: Plan
+    least_gain: float = 1.03
+    # The share of the step that it could save at best, from the shares of update and exchange in it.
+    could_save: Callable[[float, float], float] = lambda update, exchange: 1.0
+    extra_seconds: float = 0.0  # that its trial is expected to take
+    removes: bool = False  # the best so far has the option, and this plan shows what it is worth
+
+
+Option = Callable[[Plan, Pins, Draft], Iterator[Candidate | Decision]]
+
+
+def _usual(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    """What is faster on most machines, all at once: a short run may have no time for another trial."""
+    ruled = choose_plan(pins, draft.machine, draft.devices, draft.model, 1)
+    names = {
+        ruled.precision: ruled.precision != plan.precision,
+        "channels-last": ruled.layout != plan.layout,
+        "Winograd": ruled.winograd != plan.winograd,
+    }
+    if len(together := [name for name, differs in names.items() if differs]) > 1:
+        usual = dataclasses.replace(
+            plan, precision=ruled.precision, layout=ruled.layout, winograd=ruled.winograd
+        )
+        yield Candidate(" with ".join(together), usual)
+
+
+def _precision(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
+    if pins.precision or pins.winograd:
+        return
+    low = quick_precision(draft.machine, draft.devices)
+    if low == "fp32":
+        yield Decision("lower precision", False, reason="this hardware would emulate it")
+    else:  # it rounds more, so it must gain more
+        has = plan.precision == low
+        yield Candidate(low, dataclasses.replace(plan, precision="fp32" if has else low), 1.1, removes=has)
+
+
+def _winograd(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    in_fp32 = dataclasses.replace(pins, precision=pins.precision or "fp32")
+    ruled = choose_plan(in_fp32, draft.machine, draft.devices, draft.model, 1)
+    if pins.winograd is None and ruled.winograd:
+        other = dataclasses.replace(
+            plan, winograd=not plan.winograd, layout=ruled.layout, precision=ruled.precision
+        )
+        yield Candidate("Winograd", other, removes=plan.winograd)
+
+
+def _layout(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
+    if pins.layout or plan.winograd:
+        return
+    if draft.model.takes_channels_last:
+        has = plan.layout == "channels-last"
+        other = dataclasses.replace(plan, layout="contiguous" if has else "channels-last")
+        yield Candidate("channels-last", other, removes=has)
+    else:
+        yield Decision("channels-last", False, reason="the model fails in it")
+
+
+def _fewer_replicas(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    if pins.replicas:
+        return
+    for count in sorted({plan.replicas // 2, 1} - {0, plan.replicas}, reverse=True):
+        fewer = reseated(plan, dataclasses.replace(pins, replicas=count), draft)
+        # Unless the others' cores become theirs, fewer replicas have more to compute.
+        growth = plan.replicas * plan.threads / (fewer.replicas * fewer.threads)
+
+        def could_save(update: float, exchange: float, growth: float = growth) -> float:
+            return 1.0 if growth <= 1 else 1 - update - growth * (1 - update - exchange)
+
+        yield Candidate(f"{count} replica{'s' * (count > 1)}", fewer, 1.05, could_save)
+
+
+def _fewer_threads(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    if not pins.threads and (half := plan.threads // 2):
+        yield Candidate(f"{half} thread{'s' * (half > 1)}", dataclasses.replace(plan, threads=half), 1.05)
+
+
+def _exchange(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    if pins.exchange or pins.bf16_gradients or plan.replicas == 1:
+        return
+    host = reseated(plan, dataclasses.replace(pins, replicas=plan.replicas, exchange="host"), draft)
+    host = host if plan.on_gpus else dataclasses.replace(host, threads=plan.threads)
+    others = 1 - 1 / plan.replicas  # each replica then updates only its own stretch
+    yield Candidate(
+        "weights in host memory",
+        host,
+        1.02,
+        lambda update, exchange: others * update + exchange * plan.on_gpus,
+    )
+
+
+def _compile(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    if pins.compile is None and not pins.winograd:
+        compiled = dataclasses.replace(plan, compile=True, winograd=False)
+        yield Candidate("compiling", compiled, extra_seconds=COMPILER_SECONDS)
+
+
+OPTIONS: tuple[Option, ...] = (
+    _usual,
+    _precision,
+    _winograd,
+    _layout,
+    _fewer_replicas,
+    _fewer_threads,
+    _exchange,
+    _compile,
+)

@@ -1,0 +1,147 @@
+"""The planner's questions, put to the live replicas unless the answers are remembered."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from abreast.engine import orders
+from abreast.engine.team import Team
+from abreast.errors import ReplicaError
+from abreast.events import Listener, Working
+from abreast.ledger import Loading
+from abreast.plan import Plan
+from abreast.planner.draft import Draft
+from abreast.planner.memory import Memory, Outcome
+from abreast.runs.records import revive
+
+Value = TypeVar("Value")
+
+TRIAL_OPERATIONS = 65e9  # in a step, for each core: about a second. Smaller slices misjudge the options
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Seconds, for each step of a trial."""
+
+    paces: list[list[float]]  # of one image, on each replica
+    update: list[float]
+    exchange: list[float]
+    first_step: float = 0.0  # which is where a compiler works
+
+
+@dataclasses.dataclass(frozen=True)
+class Errors:
+    outputs: float
+    gradient: float
+
+
+@dataclasses.dataclass(frozen=True)
+class InputCost:
+    """Of one image."""
+
+    first: Loading
+    cached_seconds: float
+
+
+class TrialError(Exception):
+    """This plan does not work here."""
+
+
+class Trials(Protocol):
+    spent: float  # seconds, counting a remembered trial as it once cost, so that planning repeats itself
+
+    def time(self, plan: Plan, attempt: int = 0) -> Timing: ...
+    def errors(self, plan: Plan, truth: Plan) -> Errors: ...
+    def input_cost(self, plan: Plan) -> InputCost: ...
+
+
+class LiveTrials:
+    def __init__(self, team: Team, draft: Draft, work: orders.Work, memory: Memory, tell: Listener) -> None:
+        """A fault under `work`'s own plan, which is the plainest, is not the planner's to hide."""
+        self._team, self._draft, self._work, self._memory, self._tell = team, draft, work, memory, tell
+        self._prepared = False
+        self._asked: dict[str, Outcome] = {}
+        self.spent = self.seconds = 0.0  # the second is the time that has really passed
+
+    def time(self, plan: Plan, attempt: int = 0) -> Timing:
+        def measure() -> Timing:
+            images = self._images(plan)
+            found = self._team.ask_all(orders.TimeSteps(plan, images), self._tell)
+            return Timing(
+                [
+                    [seconds / images for seconds in step]
+                    for step in zip(*(f.slices for f in found), strict=True)
+                ],
+                list(map(max, zip(*(f.update for f in found), strict=True))),
+                list(map(min, zip(*(f.meeting for f in found), strict=True))),
+                max(f.first for f in found),
+            )
+
+        return self._ask(f"time {_name(plan)} {attempt}", plan, Timing, measure)
+
+    def errors(self, plan: Plan, truth: Plan) -> Errors:
+        def measure() -> Errors:
+            few = 2 if self._draft.model.needs_pairs or self._draft.model.operations < 1e9 else 1
+            images = self._images(plan) if plan.compile else few  # another shape is another graph
+            found = self._team.ask_all(orders.Compare(plan, truth, images), self._tell)
+            return Errors(*map(max, zip(*found, strict=True)))
+
+        return self._ask(f"errors {_name(plan)} {_name(truth)}", plan, Errors, measure)
+
+    def input_cost(self, plan: Plan) -> InputCost:
+        def measure() -> InputCost:
+            return InputCost(*self._team.ask_leader(orders.TimeInput(), self._tell))
+
+        return self._ask(f"input {self._memory.data} {bool(self._work.cache)}", plan, InputCost, measure)
+
+    def _images(self, plan: Plan) -> int:
+        """A whole slice where that is quick, or where it is compiled for the run to use."""
+        size = self._draft.recipe.slice_size
+        if plan.on_gpus or plan.compile:
+            return size
+        quick = TRIAL_OPERATIONS * self._work.plan.threads / max(1, self._draft.model.operations)
+        return min(size, max(2, round(quick)))
+
+    def _ask(self, question: str, plan: Plan, kind: type[Value], measure: Callable[[], Any]) -> Value:
+        if question not in self._asked:
+            outcome = self._memory.recall(question) or self._try(question, plan, measure)
+            self._asked[question] = outcome
+            self.spent += outcome.seconds
+        if failure := self._asked[question].failure:
+            raise TrialError(failure)
+        return revive(kind, self._asked[question].value)
+
+    def _try(self, question: str, plan: Plan, measure: Callable[[], Any]) -> Outcome:
+        self._tell(Working("trials, with the compiler" if plan.compile else "trials", len(self._asked) + 1))
+        if not self._prepared:  # the weights and the first images are owed in any case
+            self._team.prepare(self._work, self._tell)
+            self._team.ask_all(orders.BeginTrials(self._images(self._work.plan)), self._tell)
+            self._prepared = True
+        began = time.monotonic()
+        try:
+            self._team.seat(plan, self._tell)
+            value, failure, lasting = json.loads(json.dumps(dataclasses.asdict(measure()))), "", True
+        except ReplicaError as error:
+            if _name(plan) == _name(self._work.plan):
+                raise
+            self._team.restart()
+            self._prepared = False
+            value, failure, lasting = (
+                None,
+                f"it failed on replica {error.rank}: {error.gist}",
+                error.kind == "error",
+            )
+        outcome = Outcome(time.monotonic() - began, value, failure)
+        self.seconds += outcome.seconds
+        if lasting:
+            self._memory.remember(question, outcome)
+        return outcome
+
+
+def _name(plan: Plan) -> str:
+    """The parts of a plan that a trial depends on."""
+    devices = ",".join(seat.device for seat in plan.seats)
+    flags = (name for name in ("winograd", "compile", "bf16_gradients") if getattr(plan, name))
+    return "/".join([devices, str(plan.threads), plan.precision, plan.layout, plan.exchange, *flags])

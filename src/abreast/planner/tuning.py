@@ -1,0 +1,188 @@
+"""From the plainest plan to the fastest: each option must beat the best so far, and compute the same."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from abreast.ledger import Loading
+from abreast.plan import Decision, Pins, Plan, balanced_shares, equal_shares, longest_share
+from abreast.planner.costs import Feeding
+from abreast.planner.draft import Draft
+from abreast.planner.options import OPTIONS, Candidate
+from abreast.planner.trials import Timing, TrialError, Trials
+
+SHORT_RUN_SECONDS = 9.0  # of trials. With building the model a second time, that is ten
+SHARE_OF_RUN = 0.035  # of its estimate, which small trial slices make too long: under 5% of the real one
+MOST_ATTEMPTS = 3
+DRIFT = 0.1
+MOST_UNCERTAINTY = 0.04
+NO_TIME = "the run is too short to repay a trial"
+TOLERANCE = 10  # times the plain step's own error
+# The plain step may be closer than is usual. And one ReLU that rounds to the other side of zero moves a
+# whole gradient by a thousandth, so no less can be expected of the gradient.
+LEAST_OUTPUT_ERROR, LEAST_GRADIENT_ERROR = 1e-7, 1e-3
+WORST_LOW_PRECISION_ERROR = 0.5  # in outputs; past it the hardware or the model cannot work in that precision
+
+
+def plainest(ruled: Plan, pins: Pins) -> Plan:
+    """Where tuning starts: all devices, and of the options that touch the numbers only the pinned."""
+    layout = ruled.layout if pins.layout or pins.winograd else "contiguous"
+    return dataclasses.replace(
+        ruled, precision=pins.precision or "fp32", layout=layout, winograd=bool(pins.winograd)
+    )
+
+
+class Tuner:
+    def __init__(self, start: Plan, pins: Pins, draft: Draft, trials: Trials) -> None:
+        self._pins, self._draft, self._trials = pins, draft, trials
+        self.plan, self.decisions = start, list[Decision]()
+        self._trial_seconds = 0.0  # what the next is expected to take
+        self._duels = 0
+
+    def tune(self) -> None:
+        before = self._trials.spent
+        self._trials.time(self.plan)
+        self._trial_seconds = self._trials.spent - before
+        cost = self._trials.input_cost(self.plan)
+        for option in OPTIONS:
+            for proposal in option(self.plan, self._pins, self._draft):
+                if decision := proposal if isinstance(proposal, Decision) else self._judge(proposal):
+                    self.decisions.append(decision)
+        self.decisions += self._tune_input(cost.first, cost.cached_seconds)
+
+    def _judge(self, candidate: Candidate) -> Decision | None:
+        """None where an option stays on the strength of those that it was tried with."""
+
+        def dropped(reason: str, gain: float | None = None) -> Decision:
+            return Decision(candidate.option, False, gain, reason)
+
+        if reason := self._not_worth_trying(candidate):
+            return None if candidate.removes else dropped(reason)
+        having, lacking = (self.plan, candidate.plan) if candidate.removes else (candidate.plan, self.plan)
+        try:
+            gain, noise, settled = self._duel(having, lacking, candidate.least_gain)
+            gains = gain >= max(candidate.least_gain, 1 + noise)
+            if candidate.removes and not gains and not settled:
+                return None
+            if gains and having.compile:
+                saved = self._typical_seconds(lacking) * (1 - 1 / gain)
+                if saved < self._trials.time(having).first_step:
+                    return dropped("the run is too short to repay the compiler", gain)
+            if gains != candidate.removes:
+                if wrong := self._check_numbers(candidate.plan):
+                    return None if candidate.removes else dropped(wrong, gain)
+                self.plan = candidate.plan
+        except TrialError as error:
+            return None if candidate.removes else dropped(str(error))
+        if gains:
+            return Decision(candidate.option, True, gain)
+        return dropped("slower" if gain < 1 - noise else "no clear gain", gain)
+
+    def _not_worth_trying(self, candidate: Candidate) -> str:
+        timing, step = (
+            self._trials.time(self.plan),
+            self._typical_seconds(self.plan) / self._draft.recipe.steps,
+        )
+        update, exchange = (statistics.median(part) / step for part in (timing.update, timing.exchange))
+        if candidate.could_save(update, exchange) <= 1 - 1 / candidate.least_gain:
+            return "too little to gain"
+        # One option is tried whatever the time, or a large model would always get the plainest plan.
+        is_first = not self._duels and not candidate.extra_seconds
+        return "" if is_first or self._affords(self._trial_seconds + candidate.extra_seconds) else NO_TIME
+
+    def _duel(self, having: Plan, lacking: Plan, least_gain: float) -> tuple[float, float, bool]:
+        """The gain, how far noise could have moved it, and whether that is settled.
+
+        Other programs can only slow a step down, so the fastest counts. A close call is repeated, in turns.
+        """
+        self._duels += 1
+        pooled = having.seats == lacking.seats and not having.on_gpus
+        seconds: dict[Plan, list[float]] = {lacking: [], having: []}
+        for attempt in range(1, MOST_ATTEMPTS + 1):
+            for plan, found in seconds.items():
+                before = self._trials.spent
+                found += self._run_seconds(plan, self._trials.time(plan, attempt - 1), pooled)
+                self._trial_seconds = min(self._trial_seconds, self._trials.spent - before or math.inf)
+            gain = min(seconds[lacking]) / min(seconds[having])
+            noise = math.hypot(*map(_uncertainty, seconds.values()))
+            # A machine also drifts between trials, which no spread within one shows.
+            if abs(gain - least_gain) > 2 * noise + DRIFT / attempt**2:
+                break
+            # The first duel has the most at stake, and its outcome is remembered.
+            must_repeat = self._duels == attempt == 1 and gain < max(least_gain, 1 + noise)
+            if attempt < MOST_ATTEMPTS and not (must_repeat or self._affords(4 * self._trial_seconds)):
+                return gain, noise, False
+        return gain, noise, True
+
+    def _check_numbers(self, plan: Plan) -> str:
+        """What is wrong with them, if anything."""
+        if plan.precision == "fp64" or _arithmetic(plan) == _arithmetic(self.plan):
+            return ""
+        truth = plan.plainest("fp64")
+        plain = self._trials.errors(plan.plainest(plan.precision), truth)
+        if not (plain.outputs < WORST_LOW_PRECISION_ERROR and math.isfinite(plain.gradient)):
+            return f"the model's numbers do not survive {plan.precision} here"
+        # A compiled graph takes whole slices, too many for fp64. The checked plan before it stands in.
+        errors = self._trials.errors(
+            plan, dataclasses.replace(plan, compile=False) if plan.compile else truth
+        )
+        excess = max(
+            errors.outputs / max(plain.outputs, LEAST_OUTPUT_ERROR),
+            errors.gradient / max(plain.gradient, LEAST_GRADIENT_ERROR),
+        )
+        return "" if excess <= TOLERANCE else f"its error is {excess:,.0f} times the plain step's"
+
+    def _tune_input(self, first: Loading, cached_seconds: float) -> Iterator[Decision]:
+        plan, pins, draft = self.plan, self._pins, self._draft
+        if plan.cache and pins.cache_size is None:
+            gain = (first.read + first.decode + first.augment) / cached_seconds
+            self.plan = plan = dataclasses.replace(plan, cache=gain > 1)
+            yield Decision("loading from the cache", plan.cache, gain, "" if plan.cache else "slower")
+        if pins.loader_threads is not None:
+            return
+        images = draft.images_to_load / plan.replicas
+        fresh = min(images, draft.data.train_images / plan.replicas) if plan.cache else images
+        warm = (images - fresh) * cached_seconds
+        loading = Loading(
+            augment=images * cached_seconds,
+            idle=1.5 * first.idle * fresh,  # storage varies, and a thread too many costs little
+            cpu=first.cpu * fresh + warm,
+            reads=fresh,
+        )
+        cores = max(1, draft.machine.usable_cores // plan.replicas)
+        feeding = Feeding(
+            loading, images, draft.recipe.slice_size, self._typical_seconds(plan), cores, plan.on_gpus
+        )
+        if (threads := feeding.best_threads(plan.loader_threads)) > plan.loader_threads:
+            self.plan = dataclasses.replace(plan, loader_threads=threads)
+            gain = feeding.seconds(plan.loader_threads) / feeding.seconds(threads)
+            yield Decision(f"{threads} loader thread{'s' * (threads > 1)}", True, gain)
+
+    def _affords(self, seconds: float) -> bool:
+        budget = max(SHORT_RUN_SECONDS, SHARE_OF_RUN * self._typical_seconds(self.plan))
+        return self._trials.spent + seconds <= budget
+
+    def _typical_seconds(self, plan: Plan) -> float:
+        return min(self._run_seconds(plan, self._trials.time(plan)))
+
+    def _run_seconds(self, plan: Plan, timing: Timing, pooled: bool = False) -> list[float]:
+        """What the whole run would take, going by each step of a trial; if `pooled`, by each replica's."""
+        recipe, slices = self._draft.recipe, len(self._draft.recipe.slices)
+        best = [min(paces) for paces in zip(*timing.paces, strict=True)]
+        shares = balanced_shares(slices, best) if plan.rebalance else equal_shares(slices, plan.replicas)
+        steps = [longest_share(shares, paces) for paces in timing.paces]
+        if pooled:
+            steps = [pace * math.ceil(slices / plan.replicas) for paces in timing.paces for pace in paces]
+        fixed = (min(timing.update) + min(timing.exchange)) * recipe.steps
+        return [step * self._draft.images_to_load / slices + fixed for step in steps]
+
+
+def _arithmetic(plan: Plan) -> tuple[str, str, bool, bool]:
+    return plan.precision, plan.layout, plan.winograd, plan.compile
+
+
+def _uncertainty(samples: Sequence[float]) -> float:
+    """Of the least of them, as a share of it: how far the next is, unless that was plainly disturbed."""
+    least, *others = sorted(samples)
+    return min(MOST_UNCERTAINTY, others[0] / least - 1) if others else MOST_UNCERTAINTY

@@ -1,0 +1,57 @@
+"""A diagnosis in words."""
+
+from collections.abc import Iterator
+
+from abreast.diagnosis.verdict import Diagnosis
+from abreast.report.text import count, duration, finding_lines, ledger_lines, plan_text, speed_text, wrapped
+
+_VERDICTS = {
+    "startup": "starting takes longer than training",
+    "input": "the devices wait for images",
+    "copy": "moving images to the devices holds them up",
+    "compute": "the time goes into the model itself",
+    "exchange": "summing gradients holds the devices up",
+    "peers": "replicas wait for a slower one",
+    "eval": "scoring holds the training up",
+    "checkpoint": "saving holds the training up",
+    "other": "the steps are too short for the loop around them",
+}
+
+
+def verdict_text(diagnosis: Diagnosis) -> str:
+    healthy = (
+        " Nothing else holds it up: only more devices, a smaller model or smaller images would be faster."
+    )
+    return f"{diagnosis.verdict}: {_VERDICTS[diagnosis.verdict]}.{healthy * (not diagnosis.findings)}"
+
+
+def why_lines(diagnosis: Diagnosis) -> Iterator[str]:
+    run = diagnosis.run
+    ledger, replicas, speed = run.mean.ledger, run.plan.replicas, run.accounted.images_per_second
+    yield from wrapped(verdict_text(diagnosis), "verdict ", " " * 8)
+    yield f"plan    {plan_text(run.plan)}"
+    yield f"speed   {speed_text(speed)}, with a batch of {run.recipe.batch_size} over all devices together"
+    if replicas > 1:
+        how = "measured" if diagnosis.one_device_is_measured else "reckoned; --try measures it"
+        yield (
+            f"        {diagnosis.speedup:.2f} times one replica's {speed_text(diagnosis.one_device)} "
+            f"({how}): {diagnosis.speedup / replicas:.0%} efficiency"
+        )
+    yield ""
+    yield f"{count(run.accounted.steps, 'step')} took {duration(sum(ledger.values()))}:"
+    yield from ledger_lines(ledger)
+    if diagnosis.findings:
+        yield ""
+        yield from finding_lines(diagnosis.findings)
+    yield ""
+    yield f"A prediction, in images/s, for {'GPUs' if run.plan.on_gpus else 'replicas'} like these:"
+    rows = {
+        "devices": [f"{p.devices}" for p in diagnosis.predictions],
+        "the same batch, in more slices": [_speed(p.same_batch) for p in diagnosis.predictions],
+        "a batch that grows with them": [_speed(p.grown_batch) for p in diagnosis.predictions],
+    }
+    yield from (f"  {name:<31}" + "".join(f"{cell:>9}" for cell in cells) for name, cells in rows.items())
+
+
+def _speed(images_per_second: float | None) -> str:
+    return "-" if images_per_second is None else f"{float(f'{images_per_second:.3g}'):,.10g}"

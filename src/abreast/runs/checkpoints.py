@@ -1,0 +1,91 @@
+"""A run's checkpoints as files: whole or absent, each with the checksum of its bytes in its name."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import google_crc32c
+
+from abreast.events import Listener, Note
+from abreast.runs.files import flush_to_disk, partial_name
+
+FORMAT = 1
+
+_NAME = re.compile(r"step-([0-9]{9,13})-([0-9a-f]{8})\.safetensors")
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+    def is_sound(self) -> bool:
+        try:
+            return self.path.stem.endswith(_checksum(self.path))
+        except OSError:
+            return False
+
+
+@contextlib.contextmanager
+def write_checkpoint(run: Path, step: int) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yields a path to write to, and what the file's header should say."""
+    folder = run / "checkpoints"
+    folder.mkdir(exist_ok=True)
+    partial = partial_name(folder / "step")
+    try:
+        yield partial, {"abreast_format": str(FORMAT), "step": str(step)}
+        partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+        flush_to_disk(partial)
+        path = partial.replace(folder / f"step-{step:09}-{_checksum(partial)}.safetensors")
+        flush_to_disk(folder)
+    finally:
+        partial.unlink(missing_ok=True)
+    for earlier in checkpoints(run):
+        if earlier.step == step and earlier.path != path:
+            earlier.path.unlink(missing_ok=True)
+
+
+def checkpoints(run: Path) -> list[Checkpoint]:
+    """The oldest first."""
+    folder = run / "checkpoints"
+    names = map(_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else ())
+    return sorted(Checkpoint(int(name[1]), folder / name[0]) for name in names if name)
+
+
+def newest_sound(run: Path, tell: Listener, *, set_aside: bool = False) -> Checkpoint | None:
+    """A damaged one that is `set_aside` is renamed, so that it does not count among those that are kept."""
+    found, damaged = None, []
+    for checkpoint in reversed(checkpoints(run)):
+        if checkpoint.is_sound():
+            found = checkpoint
+            break
+        damaged.append(checkpoint)
+    for checkpoint in damaged:
+        instead = f"step {found.step:,}" if found else "the very start"
+        tell(
+            Note(
+                f"The checkpoint {checkpoint.path} is damaged: it fails its checksum. Going back to "
+                f"{instead}."
+            )
+        )
+        if set_aside:
+            with contextlib.suppress(OSError):
+                checkpoint.path.replace(checkpoint.path.with_suffix(".damaged"))
+    return found
+
+
+def prune(run: Path, keep: int, spared_steps: Collection[int]) -> None:
+    for checkpoint in checkpoints(run)[:-keep]:
+        if checkpoint.step not in spared_steps:
+            with contextlib.suppress(OSError):
+                checkpoint.path.unlink()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
+        chunks = iter(functools.partial(file.read, 2**18), b"")
+        return f"{functools.reduce(google_crc32c.extend, chunks, 0):08x}"

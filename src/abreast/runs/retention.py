@@ -1,0 +1,30 @@
+"""Which checkpoints stay: the newest few, the best, and any that wait to be scored."""
+
+from pathlib import Path
+
+from abreast.events import Event, Saved, Scored
+from abreast.runs.checkpoints import checkpoints, prune
+from abreast.runs.logs import read_events
+
+DEFAULT_KEEP = 3
+
+
+class Retention:
+    """A listener."""
+
+    def __init__(self, run: Path, metric: str, keep: int | None) -> None:
+        self._run, self._metric, self._keep = run, metric, keep or DEFAULT_KEEP
+        self._scores = {scored.step: scored.metrics.get(metric, 0.0) for scored in read_events(run, Scored)}
+        self._to_score: set[int] = set()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Scored):
+            self._scores[event.step] = event.metrics[self._metric]
+            self._to_score.discard(event.step)
+        elif isinstance(event, Saved):
+            self._to_score |= {event.step} if event.to_score else set()
+        else:
+            return
+        scored = [found.step for found in checkpoints(self._run) if found.step in self._scores]
+        best = [max(scored, key=self._scores.__getitem__)] if scored else []
+        prune(self._run, self._keep, {*best, *self._to_score})

@@ -1,0 +1,195 @@
+"""`abreast devices`, on saved output and on a stand-in for the driver's library."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from helpers import abreast, answer, refusal
+from recipes import machine
+
+from abreast.api import look_at_devices
+from abreast.diagnosis.cards import DeviceReport, card_findings, processor_findings
+from abreast.hardware import nvml
+from abreast.hardware.load import processor_users
+from abreast.hardware.smi import saved_cards
+from abreast.report.devices_text import device_lines
+
+MB = 2**20
+
+
+def table(busy, process_row):
+    cards = "".join(
+        f"|   {n}  Tesla K80           Off  | 0000:0{n}:00.0     Off |                    0 |\n"
+        f"| N/A   61C    P0    58W / 149W |  10877MiB / 11439MiB |    {share:3}%      Default |\n"
+        "+-------------------------------+----------------------+----------------------+\n"
+        for n, share in enumerate(busy)
+    )
+    users = "".join(process_row.format(n) + "\n" for n in range(len(busy)))
+    return f"{cards}\n| Processes:                                   GPU Memory |\n{users}"
+
+
+OLD_ROW = "|    {}     97860    C   python                                       10875MiB |"
+NEW_ROW = "|    {}   N/A  N/A     97860      C   python                          10875MiB |"
+DMON = "# gpu   pwr  temp    sm   mem\n# Idx     W     C     %     %\n" + "".join(
+    f"    {n}    58    61    {busy * (n == 0)}     -\n" for busy in (80, 90, 100) for n in range(4)
+)
+PEERS = "\tGPU0\tGPU1\tGPU2\tGPU3\n" + "".join(
+    f" GPU{n}\t" + "\t".join("X" if n == m else "OK" if n // 2 == m // 2 else "CNS" for m in range(4)) + "\n"
+    for n in range(4)
+)
+
+
+@pytest.mark.parametrize("row", [OLD_ROW, NEW_ROW])
+def test_a_process_that_holds_four_gpus_and_computes_on_one(row):
+    """The table caught GPU 0 between two steps. dmon watched for longer, and is believed."""
+    for name, text in {"smi": table([0, 0, 0, 0], row), "dmon": DMON, "p2p": PEERS}.items():
+        Path(name).write_text(text)
+    result = answer("devices", "--from", "dmon", "smi", "p2p")
+    assert [(device["name"], device["busy"]) for device in result["devices"][:2]] == [
+        ("Tesla K80", 0.9),
+        ("Tesla K80", 0),
+    ]
+    held, peers = (finding["text"] for finding in result["findings"])
+    assert held.startswith("Process 97860 (python) holds memory on four GPUs and computes on one")
+    assert "keeps no GPU from being used" in peers
+    said = abreast("devices", "--from", "p2p").stdout
+    assert "GPU 0 to GPU 1: peer-to-peer works" in said
+    assert "GPUs 0 and 1 to GPUs 2 and 3: no peer-to-peer" in said
+
+
+def test_gpus_that_are_busy_a_fifth_of_the_time():
+    Path("smi").write_text(table([20, 18, 23, 19], OLD_ROW))
+    (finding,) = look_at_devices([Path("smi")]).findings
+    assert (finding.phase, finding.text[:40]) == ("input", "Kernels run 20% of the time on GPUs 0-3.")
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "fact", "finding"),
+    [
+        (
+            "table_7gpu_384.txt",
+            7,
+            lambda c: (c[6].name, c[6].memory_used, c[2].busy) == ("GeForce GTX 1080", 631 * MB, 0.98),
+            "GPUs differ",
+        ),
+        ("table_8gpu_550.txt", 8, lambda c: (c[7].name, c[7].users) == ("NVIDIA H100 80GB HBM3", ()), None),
+        (
+            "topo_7gpu_ansi.txt",
+            7,
+            lambda c: (c[3].paths[2], c[3].paths[4]) == ("PHB", "SYS"),
+            "different processor sockets",
+        ),
+        ("topo_8gpu_nics.txt", 8, lambda c: list(c[0].paths.values()) == ["NV12"] * 7, None),
+        ("topo_1gpu_590.txt", 1, lambda c: c[0].paths == {}, None),
+        ("dmon_8gpu_memory.txt", 8, lambda c: (c[5].memory_used, c[5].busy) == (4 * MB, None), None),
+        ("dmon_1gpu_590.txt", 1, lambda c: (c[0].busy, c[0].samples) == (1, 5), None),
+        (
+            "dmon_2gpu_one_idle.txt",
+            2,
+            lambda c: c[1].memory_used == 3741 * MB,
+            "on two GPUs and computes on one",
+        ),
+        (
+            "qx_2gpu_410.xml",
+            2,
+            lambda c: (c[1].lanes, c[1].generation, c[1].throttled) == (16, 3, False),
+            None,
+        ),
+        ("qx_4gpu_430.xml", 4, lambda c: c[1].users[0].pid == 58642, "Nothing uses GPUs 2 and 3"),
+        ("qx_8gpu_580.xml", 8, lambda c: c[0].memory == 81559 * MB, None),
+    ],
+)
+def test_real_output_however_it_was_copied(shared, name, cards, fact, finding):
+    original = shared / "formats/nvidia-smi" / name
+    found = saved_cards([original])
+    assert len(found) == cards
+    assert fact(found)
+    assert [finding in each.text for each in card_findings(found)] == [True] * bool(finding)
+    text = original.read_text()
+    copies = [
+        text.replace("\n", "\n\n").expandtabs().encode(),
+        text.replace("\n", "\r\n").encode("utf-16"),
+        f"My GPU0 is slow!\n```\n{text.replace(chr(27), '')}\n```\nAny idea?".encode("utf-8-sig"),
+    ]
+    if not name.endswith(".xml"):
+        copies.append(("> " + text.replace("\n", "\n> ").replace("  ", "\N{NO-BREAK SPACE} ")).encode())
+    for copy in copies:
+        Path("pasted").write_bytes(copy)
+        assert saved_cards([Path("pasted")]) == found
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.", "names no GPU"),
+        ("<nvidia_smi_log><gpu><product_name>T4", "XML is cut short"),
+        ("x" * (16 * MB + 1), "over the limit of 16 MB"),
+        (table([0], OLD_ROW).replace("Tesla K80", "Tesla P40"), "one machine at a time"),
+    ],
+    ids=["no driver", "cut", "large", "another machine"],
+)
+def test_what_cannot_be_read_is_refused_by_cause(content, message):
+    Path("good").write_text(table([0], OLD_ROW))
+    Path("bad").write_text(content)
+    assert message in refusal("devices", "--from", "good", "bad")
+
+
+def test_entities_are_never_expanded():
+    laughs = "".join(f'<!ENTITY e{n} "{f"&e{n - 1};" * 10}">' for n in range(1, 12))
+    log = "<nvidia_smi_log><gpu><product_name>&e11;</product_name></gpu></nvidia_smi_log>"
+    Path("smi").write_text(f'<!DOCTYPE nvidia_smi_log [<!ENTITY e0 "ha">{laughs}]>{log}')
+    assert saved_cards([Path("smi")])[0].name == "&e11;"
+
+
+def test_the_drivers_answers_and_its_refusals(monkeypatch):
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    for name in dir(pynvml):
+        if name.startswith("nvmlDeviceGet"):
+            monkeypatch.setattr(pynvml, name, unsupported)
+    answers = {
+        "Count": lambda: 2,
+        "HandleByIndex": lambda index: index,
+        "Name": lambda _: "T4",
+        "MemoryInfo": lambda _: SimpleNamespace(total=16000 * MB, used=9000 * MB),
+        "UtilizationRates": lambda card: SimpleNamespace(gpu=95),
+        "CurrPcieLinkWidth": lambda card: 16 >> card,
+        "CurrentClocksThrottleReasons": lambda card: [0x4, 0x40][card],
+        "TopologyCommonAncestor": lambda *_: pynvml.NVML_TOPOLOGY_HOSTBRIDGE,
+        "ComputeRunningProcesses": lambda _: [SimpleNamespace(pid=2**30, usedGpuMemory=None)],
+        "ProcessUtilization": lambda card, _: [SimpleNamespace(pid=2**30 + card, smUtil=95)],
+    }
+    for name, function in answers.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", function)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    cards = nvml.live_cards()
+    said = " ".join(" ".join(device_lines(DeviceReport(None, (), cards, card_findings(cards)))).split())
+    assert "holds memory on two GPUs and computes on one" in said
+    assert "GPU 1 has 8 of 16 PCIe lanes" in said
+    assert "slows GPU 1 down" in said
+    assert "GPU 0 to GPU 1: the processor's PCIe bridge" in said
+
+
+def test_this_machine_and_who_uses_it(background):
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            time.sleep(0.2)
+            users = processor_users()
+        finally:
+            hog.kill()
+    assert hog.pid in [user.pid for user in users]
+    quota, crowd = processor_findings(
+        machine(96, quota=0.2), [user for user in users if user.pid == hog.pid] * 3
+    )
+    assert "96 cores are visible, but a quota allows the work of 0.2" in quota.text
+    assert f"process {hog.pid}" in crowd.text
+    assert answer("devices")["devices"][0]["cores"] >= 1
+    watcher = background("devices", "--watch")
+    looks = (line for line in watcher.process.stdout if line.startswith("CPU"))
+    assert next(looks) == next(looks)

@@ -1,0 +1,167 @@
+"""Several machines train one run, with no file system in common."""
+
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import answer, checkpoint_steps, events, model_bytes, refusal, train, train_arguments, weights
+from hosts import Hosts
+from planting import planted
+
+from abreast.errors import InputError
+from abreast.hardware import network
+from abreast.hardware.membership import Cluster, cluster_to_run, membership_in
+
+RECIPE = "--model nets:noisy --image-size 16 --batch-size 12 --slice-size 2 --ema 0.9"
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.ExitStack() as stack:
+        try:
+            made = Hosts(3, stack)
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"needs to make network namespaces, with unshare, nsenter and ip: {error}")
+        yield made
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def by_hand(rank, size, host, port):
+    """As a Kubernetes operator sets them."""
+    return {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+
+
+def test_hosts_leave_and_come_back_and_the_bytes_are_those_of_one_machine(colours, hosts, background):
+    recipe = f"{RECIPE} --steps 150 --exact --replicas 1"
+    flags = f"{recipe} --nodes 2:3 --rendezvous 10.9.0.1:29400 --stall-limit 8 --save-every 2s"
+    commands = []
+    for number in range(3):
+        shutil.copytree(colours, f"data{number}")
+        arguments = train_arguments(
+            f"data{number}", f"run{number}", f"{flags} --wait {[600, 25, 600][number]}"
+        )
+        commands.append(background(*arguments, prefix=hosts.on(number), env=planted("model=0.1")))
+
+    def trains(run, machines, after):
+        """Since that step was saved, so many machines have started and saved again."""
+        reports = [len(event["books"]) for event in events(run, "accounted")]
+        return (
+            reports[-1:] == [machines]
+            and events(run, "started")[-1]["step"] >= after
+            and max(checkpoint_steps(run), default=0) > events(run, "started")[-1]["step"]
+        )
+
+    commands[0].until(lambda: trains("run0", 3, 0))
+    hosts.plug(2, into_the_hub=False)
+    commands[0].until(lambda: trains("run0", 2, 1))
+    without = checkpoint_steps("run0")[-1]
+    hosts.plug(2, into_the_hub=True)
+    commands[2].until(lambda: trains("run2", 3, without))
+
+    commands[0].process.kill()
+    commands[0].ends_with(-9, 20)
+    commands[2].process.terminate()
+    commands[1].ends_with(1)
+    commands[2].ends_with(143)
+    assert "The rendezvous host 10.9.0.1:29400 has not answered" in commands[1].said
+    answer("resume", "run2", "--devices=cpu", "--replicas=1")
+    train(colours, "alone", recipe)
+    assert model_bytes("run2") == model_bytes("alone")
+
+
+def test_machines_sum_within_first_and_a_slow_link_is_blamed(colours, hosts, background):
+    recipe = f"{RECIPE} --steps 12 --precision fp64"
+    hosts.throttle(1, "8mbit")
+    commands = [
+        background(
+            *train_arguments(colours, f"run{rank}", f"{recipe} --replicas {2 - rank} --json"),
+            prefix=hosts.on(rank),
+            env=by_hand(rank, 2, "10.9.0.1", 29500),
+        )
+        for rank in range(2)
+    ]
+    assert [json.loads(command.ends_with(0))["replicas"] for command in commands] == [3, 3]
+    assert json.loads(Path("run1/plan.json").read_text())["exchange"] == "shared-memory"
+    assert answer("why", "run1")["verdict"] == "exchange"
+    train(colours, "alone", f"{recipe} --replicas 1")
+    assert model_bytes("run0") == model_bytes("run1")
+    torch.testing.assert_close(weights("run0"), weights("alone"), atol=1e-9, rtol=1e-9)
+
+
+def test_the_same_command_under_torchrun_in_one_folder(colours, background):
+    recipe = f"{RECIPE} --steps 5 --exact"
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    command = background(
+        *train_arguments(colours, "run", f"{recipe} --json"),
+        command=[*torchrun, f"--master-port={free_port()}", "-m", "--", "abreast"],
+    )
+    assert json.loads(command.ends_with(0))["replicas"] == 2
+    assert len(events("run", "finished")) == 1
+    train(colours, "alone", f"{recipe} --replicas 1")
+    assert model_bytes("run") == model_bytes("alone")
+
+
+def test_machines_that_differ_are_refused(colours, background):
+    shutil.copytree(colours, "other")
+    Path("other/train/red/1.png").unlink()
+    for data, flags, message in (
+        ("other", "", "it has 59 training"),
+        (colours, "--seed 1", "its seed is 1, not 0"),
+    ):
+        port, recipe = free_port(), f"{RECIPE} --steps 5 --replicas 1"
+        first = background(*train_arguments(colours, "a", recipe), env=by_hand(0, 2, "127.0.0.1", port))
+        second = refusal(
+            *train_arguments(data, "b", f"{recipe} {flags}"), env=by_hand(1, 2, "127.0.0.1", port)
+        )
+        first.ends_with(2)
+        assert f"Machine 1 differs from machine 0: {message}" in second
+        assert second in first.said
+        assert not list(Path().glob("[ab]"))
+
+
+def test_a_missing_machine_is_named(colours):
+    arguments = train_arguments(colours, "run", f"{RECIPE} --replicas 1 --wait 1")
+    assert "Machine 1 of 2 has not come" in refusal(
+        *arguments, status=1, env=by_hand(0, 2, "127.0.0.1", free_port())
+    )
+
+
+def test_the_interface_is_the_one_that_routes_to_the_peers(monkeypatch):
+    table = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eno1": ["10.0.0.5"], "ib0:1": ["10.1.0.5"]}
+    monkeypatch.setattr(network, "interfaces", lambda: table)
+    monkeypatch.setattr(network, "address_towards", {"10.1.0.9": "10.1.0.5", "127.0.0.1": "127.0.0.1"}.get)
+    assert network.interface_towards(["127.0.1.1", "10.1.0.9"]) == "ib0"
+    assert network.interface_towards(["127.0.1.1", "127.0.0.1"]) == "lo"
+
+
+def test_what_schedulers_say():
+    slurm = {"SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NUM_NODES": "3", "SLURM_JOB_ID": "77"}
+    slurm["SLURM_STEP_NODELIST"] = "gpu[07-08,12],big1"
+    cluster = cluster_to_run(Cluster(), slurm)
+    assert (cluster.nodes, cluster.rendezvous[0]) == ((3, 3), "gpu07")
+    assert cluster_to_run(cluster, slurm | by_hand(0, 3, "gpu07", 1)) is None
+    # A batch script that has several tasks but no srun is one process.
+    assert cluster_to_run(Cluster(), {"SLURM_NTASKS": "8"}) is None
+    assert membership_in(by_hand(0, 1, "localhost", 1), 1) is None
+    with pytest.raises(InputError, match="--ntasks-per-node=1"):
+        cluster_to_run(Cluster(), slurm | {"SLURM_STEP_NUM_TASKS": "12"})
+    with pytest.raises(InputError, match="both --nodes"):
+        cluster_to_run(Cluster(nodes=(2, 2)), {})
+    with pytest.raises(InputError, match="so must be MASTER_ADDR"):
+        membership_in({"RANK": "0", "WORLD_SIZE": "2"}, 1)

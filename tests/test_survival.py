@@ -1,0 +1,307 @@
+"""A run loses no work, whatever happens to it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from chaos import FAULTS, survives
+from helpers import (
+    COMMAND,
+    SPY,
+    abreast,
+    answer,
+    checkpoint_steps,
+    colour_folder,
+    events,
+    model_bytes,
+    notes,
+    numbered_folder,
+    refusal,
+    save_image,
+    spied,
+    train,
+    train_arguments,
+    weights,
+)
+from planting import planted
+
+from abreast.errors import ReplicaError, RunError
+from abreast.planner.setbacks import Setbacks
+
+RECIPE = (
+    "--model nets:noisy --image-size 16 --batch-size 12 --slice-size 4 --steps 20 --ema 0.9 --mixup 0.2 "
+    "--loader-threads 1 --exact --save-every 7 --keep 9"
+)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture(scope="module")
+def straight(colours, tmp_path_factory):
+    return train(colours, tmp_path_factory.mktemp("straight") / "run", f"{RECIPE} --replicas 2")
+
+
+def cut_short(run, copy, step):
+    """A copy of a finished run, as it was when it had saved `step`."""
+    shutil.copytree(run, copy)
+    Path(copy, "model.safetensors").unlink()
+    for path in Path(copy).glob("checkpoints/*"):
+        if int(path.name.split("-")[1]) > step:
+            path.unlink()
+    return Path(copy)
+
+
+def test_resuming_in_the_second_epoch_on_other_replicas_gives_the_same_bytes(straight):
+    cut_short(straight["run"], "run", 7)
+    result = answer("resume", "run", "--devices", "cpu", "--replicas", 3)
+    assert [event["step"] for event in events("run", "started")] == [0, 7]
+    assert model_bytes("run") == model_bytes(straight["run"])
+    assert (result["replicas"], result["loss"], result["metrics"]) == (
+        3,
+        straight["loss"],
+        straight["metrics"],
+    )
+
+
+def test_a_damaged_checkpoint_falls_back_loudly_and_the_same_command_resumes(colours, straight):
+    newest = max(cut_short(straight["run"], "run", 14).glob("checkpoints/*"))
+    content = bytearray(newest.read_bytes())
+    content[-100] ^= 1
+    newest.write_bytes(content)
+    earlier = checkpoint_steps("run")[-2]
+    said = abreast(*train_arguments(colours, "run", f"{RECIPE} --replicas 1")).stderr
+    assert f"{newest} is damaged: it fails its checksum. Going back to step {earlier}." in said
+    assert model_bytes("run") == model_bytes(straight["run"])
+    assert newest.with_suffix(".damaged").read_bytes() == content
+
+
+def test_a_checkpoint_serves_any_exchange_and_layout(colours):
+    flags = "--model nets:noisy --image-size 16 --batch-size 12 --slice-size 4 --steps 8 --ema 0.9 --clip 1"
+    flags += " --precision fp64 --save-every 4 --keep 9 --replicas 2"
+    train(colours, "host", f"{flags} --exchange host")
+    train(colours, "plain", f"{flags} --layout contiguous")
+    for first, then in (("host", "--layout=contiguous"), ("plain", "--exchange=host")):
+        cut_short(first, f"{first}-resumed", 4)
+        abreast("resume", f"{first}-resumed", "--devices=cpu", "--replicas=3", "--no-tune", then)
+        torch.testing.assert_close(weights(f"{first}-resumed"), weights("plain"), atol=1e-9, rtol=1e-9)
+
+
+def test_a_finished_run_is_left_as_it_is_and_another_recipe_is_refused(colours, straight):
+    run = Path(straight["run"])
+    before = {path: path.read_bytes() for path in run.rglob("[!.]*.*")}
+    assert answer("resume", run) == straight == train(colours, run, "--model nets:noisy --epochs 4")
+    message = refusal(*train_arguments(colours, run, "--lr 0.5 --steps 20 --seed 2"))
+    assert "another recipe" in message
+    assert "and 0.5 here; seed is 0 there and 2 here" in message
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_changed_data_is_named_and_moved_data_is_not(colours, straight):
+    cut_short(straight["run"], "run", 14)
+    shutil.copytree(colours, "moved")
+    shutil.copytree(colours, "changed")
+    Path("changed/train/red/3.png").unlink()
+    save_image("changed/train/blue/new.png", [[0]])
+    save_image("changed/val/green/1.png", [[0]])
+    message = refusal("resume", "run", "--data", "changed")
+    assert "1 training image is new, such as" in message
+    assert (
+        "blue/new.png; 1 training image is gone (1 of 'red'); 1 validation image is of another size"
+        in message
+    )
+    shutil.copytree("run", "other")
+    assert (
+        "The data has changed" in abreast("resume", "other", "--data=changed", "--accept-changed-data").stderr
+    )
+    abreast("resume", "run", "--data", "moved", "--devices", "cpu")
+    assert model_bytes("run") == model_bytes(straight["run"])
+
+
+def test_an_unfinished_run_can_be_scored_at_any_checkpoint(straight):
+    cut_short(straight["run"], "run", 20)
+    result = abreast("eval", "run", "--json")
+    assert "the model of step 20" in result.stderr
+    assert json.loads(result.stdout)["metrics"] == straight["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("target", "number"),
+    [("launcher", signal.SIGINT), ("launcher", signal.SIGTERM), ("replica", signal.SIGTERM)],
+)
+def test_a_signal_has_all_save_at_one_step(background, target, number):
+    numbered_folder("data", range(8))
+    flags = f"{SPY} --holdout 0 --batch-size 4 --slice-size 2 --replicas 2 --steps 9999999 --no-rebalance"
+    command = background(*train_arguments("data", "run", f"{flags} --save-every 1h"), env={"SPY": "spy"})
+    command.until(lambda: events("run", "accounted"))
+    assert "in use by another abreast command" in refusal("resume", "run")
+    (command.process if target == "launcher" else command.replica(1)).send_signal(number)
+    command.ends_with(128 + number)
+    (step,) = checkpoint_steps("run")
+    assert f"stopped at step {step:,}, which is saved" in command.said
+    assert len(spied("spy")) == 2 * step
+
+
+def test_a_command_without_a_run_folder_finds_its_own_unfinished_run(colours, background):
+    arguments = [
+        "train",
+        colours,
+        "--model=lenet",
+        "--steps=9999999",
+        "--devices=cpu",
+        "--replicas=1",
+        "--no-tune",
+    ]
+    for attempt in (1, 2):
+        command = background(*arguments)
+        command.until(lambda: len(events(f"runs/{colours.name}-lenet", "accounted")) == 2 * attempt - 1)  # noqa: B023
+        command.process.terminate()
+        command.ends_with(143)
+    (run,) = Path("runs").iterdir()
+    assert [event["step"] for event in events(run, "started")] == [0, checkpoint_steps(run)[0]]
+
+
+def spied_run(flags, does):
+    numbered_folder("data", range(8))
+    flags = f"{SPY} --holdout 0 --batch-size 4 --slice-size 2 --replicas 2 --steps 40 --save-every 5 {flags}"
+    return {"arguments": train_arguments("data", "run", flags), "env": {"SPY": "spy", "SPY_DOES": does}}
+
+
+def test_the_survivor_takes_over_from_a_replica_that_keeps_dying():
+    run = spied_run(
+        "--exact", "if rank and (calls > 12 or os.path.exists('died')): open('died', 'w'); os.abort()"
+    )
+    assert answer(*run["arguments"], env=run["env"])["replicas"] == 1
+    said = notes("run")
+    assert "Replica 1 was killed by SIGABRT, in the phase `compute`. Starting the replicas again." in said
+    assert said.endswith("The others take over its slices.")
+    assert events("run", "started")[-1]["step"] > 0
+    abreast("train", "--recipe=run/recipe.toml", "--run=calm", "--exact", "--devices=cpu")
+    assert model_bytes("run") == model_bytes("calm")
+
+
+def test_a_hung_replica_is_named_and_not_the_one_that_waits_for_it():
+    run = spied_run(
+        "--stall-limit 3", "if rank and not os.path.exists('hung'): open('hung', 'w'); time.sleep(999)"
+    )
+    assert answer(*run["arguments"], env=run["env"])["replicas"] == 2
+    assert "Replica 1 has made no progress for 3 s, in the phase `compute`" in notes("run")
+
+
+def test_an_error_that_repeats_is_told_once_even_while_the_other_saves():
+    run = spied_run(
+        "--save-every 1", "if rank and (calls > 6 or os.path.exists('once')): open('once', 'w'); 1 / 0"
+    )
+    message = refusal(*run["arguments"], status=1, env=run["env"] | planted("disk=0.2"))
+    assert message.startswith("abreast: Replica 1 failed. ZeroDivisionError: division by zero (line")
+    assert checkpoint_steps("run")[-1] >= 4
+    assert not list(Path("run").glob("checkpoints/.*"))
+
+
+def test_faults_count_only_until_the_run_gets_further():
+    setbacks, fault = Setbacks(), ReplicaError("Replica 0 died.", 0, "lost")
+    for step in range(20):
+        setbacks.after(fault, step, None, None, 1)
+    for _ in range(5):
+        setbacks.after(ReplicaError("Another.", 0, "lost"), 19, None, None, 1)
+    with pytest.raises(RunError, match=r"^Replica 0 died"):
+        setbacks.after(ReplicaError("Another.", 0, "lost"), 19, None, None, 1)
+
+
+@pytest.mark.parametrize("exchange", ["shared-memory", "host"])
+def test_a_step_that_is_no_number_on_one_replica_is_skipped_by_all(colours, exchange):
+    flags = "--model nets:sometimes_nan --image-size 16 --batch-size 8 --slice-size 4 --steps 12 --replicas 2"
+    train(colours, "run", f"{flags} --save-every 1 --keep 99 --exchange {exchange}", env={"NAN_AT": "3 4"})
+    assert [event["step"] for event in events("run", "stepped")] == [1, 2, *range(5, 13)]
+    assert "All replicas skip" in notes("run")
+    assert all(tensor.isfinite().all() for tensor in weights("run").values())
+    last = safetensors.torch.load_file(max(Path("run/checkpoints").iterdir()))
+    assert last["optimizer/updates"] == 10
+
+
+def test_a_loss_that_stays_no_number_stops_the_run_and_keeps_the_last_good_checkpoint(colours):
+    flags = (
+        "--model nets:sometimes_nan --image-size 16 --batch-size 8 --slice-size 4 --steps 500 --replicas 2"
+    )
+    arguments = train_arguments(colours, "run", f"{flags} --save-every 2 --no-rebalance")
+    message = refusal(*arguments, status=1, env={"NAN_AT": " ".join(map(str, range(8, 501)))})
+    assert "no step since 7 has had a finite loss" in message
+    assert checkpoint_steps("run")[-1] == 6
+    assert not Path("run/model.safetensors").exists()
+
+
+def test_early_stopping_keeps_the_best_model_also_after_a_resume():
+    """The validation images have each other's colours, so learning makes the score worse."""
+    colour_folder("data/train", 10)
+    colour_folder(
+        "data/val", 4, colours={"red": (40, 200, 40), "green": (40, 40, 200), "blue": (200, 40, 40)}
+    )
+    flags = "--model nets:plain --image-size 16 --batch-size 8 --steps 400 --lr 0.05 --warmup-steps 0 --exact"
+    result = train("data", "run", f"{flags} --patience 4 --eval-every 2 --save-every 3 --keep 2 --replicas 1")
+    scores = {event["step"]: event["metrics"]["top1"] for event in events("run", "scored")}
+    best = max(scores, key=scores.get)
+    assert result["steps"] == best + 8
+    assert result["metrics"]["top1"] == scores[best]
+    kept = checkpoint_steps("run")
+    assert kept == [best, kept[1], best + 8]
+    saved = safetensors.torch.load_file(min(Path("run/checkpoints").iterdir()))
+    assert all(saved[f"model/{name}"].equal(tensor) for name, tensor in weights("run").items())
+    cut_short("run", "resumed", kept[1])
+    assert answer("resume", "resumed", "--devices=cpu")["steps"] == result["steps"]
+    assert model_bytes("resumed") == model_bytes("run")
+
+
+def test_scores_from_beside_the_training_and_from_a_follower_are_those_of_a_pause(
+    colours, straight, background
+):
+    follower = background("eval", "run", "--follow", "--json", "--devices=cpu", "--replicas=1")
+    train(colours, "run", f"{RECIPE} --replicas 1 --scoring beside")
+
+    def scores(listed):
+        return {scored["step"]: scored["metrics"] for scored in listed}
+
+    inline, followed = (
+        scores(events(straight["run"], "scored")),
+        scores(json.loads(follower.ends_with(0))["checkpoints"]),
+    )
+    assert len(inline) > 2
+    assert scores(events("run", "scored")) == inline
+    assert list(followed) == checkpoint_steps("run")
+    assert {step: followed[step] for step in inline} == inline
+    assert events("run", "accounted")[-1]["books"][0]["eval"] == 0
+
+
+@linux_only
+def test_a_full_disk_is_noticed_at_the_start_and_later_loses_nothing(colours, straight):
+    if subprocess.run(["sh", "-c", "unshare -rm mount -t tmpfs none /tmp"], capture_output=True).returncode:
+        pytest.skip("needs to mount a small file system in a namespace of its own")
+    cut_short(straight["run"], "saved", 7)
+    Path("disk").mkdir()
+    script = """
+        mount -t tmpfs -o size=8m none disk && cp -r saved disk/run
+        cat /dev/zero > disk/filler; "$@" 2> at-start; rm disk/filler
+        "$@" 2> later & until grep -q '^run ' later; do sleep 0.02; done
+        cat /dev/zero > disk/filler; wait $!; echo $? > status; rm disk/filler
+        "$@" && cp -r disk/run run
+    """
+    command = [*COMMAND, "resume", "disk/run", "--devices=cpu", "--replicas=1"]
+    environment = os.environ | planted("model=0.005")
+    subprocess.run(
+        ["unshare", "-rm", "sh", "-c", script, "sh", *command], env=environment, check=True, timeout=300
+    )
+    assert "has 0 MB free, and the run needs at least" in Path("at-start").read_text()
+    assert "The earlier checkpoints are whole" in Path("later").read_text()
+    assert Path("status").read_text() == "1\n"
+    assert model_bytes("run") == model_bytes(straight["run"])
+
+
+@linux_only
+def test_chaos(colours, tmp_path):
+    same, chaos = survives(colours, tmp_path, len(FAULTS), seed=1)
+    assert same
+    assert "Traceback" not in "".join(chaos.said)

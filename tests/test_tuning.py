@@ -1,0 +1,275 @@
+"""The planner's trials: its choices from given measurements, and the real thing in real processes."""
+
+import itertools
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    SPY,
+    abreast,
+    events,
+    model_bytes,
+    nets_flags,
+    notes,
+    numbered_folder,
+    refusal,
+    train,
+    weights,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from planting import planted
+from recipes import draft, machine
+
+from abreast.api.planning import ruled_plan
+from abreast.engine.shares import Rebalancer
+from abreast.ledger import Books, Loading
+from abreast.plan import Pins, balanced_shares, dealt, longest_share
+from abreast.planner.trials import Errors, InputCost, Timing, TrialError
+from abreast.planner.tuning import Tuner, plainest
+
+
+class Recorded:
+    """A machine where each option divides the time of an image by a known factor."""
+
+    def __init__(self, gains, exchange=0.001, noise=0.0, wrong=(), failing=(), idle=0.0, seed=0):
+        self.gains, self.exchange, self.noise, self.wrong, self.failing, self.idle = (
+            gains,
+            exchange,
+            noise,
+            wrong,
+            failing,
+            idle,
+        )
+        self.rng, self.spent, self.asked = random.Random(seed), 0.0, {}
+
+    def options(self, plan):
+        return {
+            plan.precision,
+            plan.layout,
+            *(name for name in ("winograd", "compile") if getattr(plan, name)),
+        }
+
+    def time(self, plan, attempt=0):
+        if self.options(plan) & set(self.failing):
+            raise TrialError("it failed on replica 1: no compiler")
+        if (plan, attempt) not in self.asked:
+            pace = 0.01 / plan.threads**0.7
+            for option in self.options(plan):
+                pace /= self.gains.get(option, 1)
+            paces = [[pace * (1 + self.noise * self.rng.random()) for _ in plan.seats] for _ in range(3)]
+            first = 80.0 * plan.compile
+            self.asked[plan, attempt] = Timing(
+                paces, [0.002] * 3, [self.exchange * (plan.replicas > 1)] * 3, first
+            )
+            self.spent += 1 + first
+        return self.asked[plan, attempt]
+
+    def errors(self, plan, truth):
+        return Errors(1e-3 if self.options(plan) & set(self.wrong) else 1e-6, 0.01)
+
+    def input_cost(self, plan):
+        return InputCost(Loading(self.idle, 0.002, 0.0003, self.idle, 0.0023, 1, 1), 0.0003)
+
+
+def tuned(trials, where=None, steps=3000, images=3000, **pins):
+    work, pins = draft(where or machine(2), images, steps=steps, batch_size=64, slice_size=16), Pins(**pins)
+    tuner = Tuner(plainest(ruled_plan(pins, work), pins), pins, work, trials)
+    tuner.tune()
+    return tuner.plan, {decision.option: decision for decision in tuner.decisions}
+
+
+def test_each_option_is_credited_with_its_own_gain_or_dropped_with_the_reason():
+    plan, decisions = tuned(
+        Recorded({"channels-last": 1.3, "winograd": 0.8, "bf16": 1.02}), machine(2, bf16=True)
+    )
+    assert (plan.precision, plan.layout, plan.winograd, plan.replicas) == ("fp32", "channels-last", False, 2)
+    assert decisions["channels-last"].gain == pytest.approx(1.3, rel=0.02)
+    assert [decisions[name].reason for name in ("bf16", "Winograd", "1 replica")] == [
+        "no clear gain",
+        "slower",
+        "slower",
+    ]
+
+
+def test_an_option_that_is_faster_but_wrong_is_dropped():
+    plan, decisions = tuned(Recorded({"channels-last": 1.3, "winograd": 2}, wrong=["winograd"]))
+    assert (plan.layout, plan.winograd) == ("channels-last", False)
+    assert decisions["Winograd"].reason == "its error is 1,000 times the plain step's"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_alone_wins_nothing_and_hides_no_real_gain(seed):
+    assert tuned(Recorded({}, noise=0.08, seed=seed))[0].layout == "contiguous"
+    assert tuned(Recorded({"winograd": 1.25}, noise=0.08, seed=seed))[0].winograd
+
+
+@pytest.mark.parametrize(
+    ("steps", "gain", "compiles"), [(300, 2, False), (100_000, 1.3, True), (100_000, 0.9, False)]
+)
+def test_the_compiler_is_used_only_where_the_run_repays_it(steps, gain, compiles):
+    trials = Recorded({"compile": gain})
+    assert tuned(trials, steps=steps)[0].compile == compiles
+    assert trials.spent <= max(10, 0.05 * steps * 0.32)
+
+
+def test_a_failing_option_is_dropped_and_a_pinned_one_is_not_questioned():
+    plan, decisions = tuned(
+        Recorded({"compile": 2}, failing=["compile"]), steps=100_000, layout="channels-last"
+    )
+    assert (plan.compile, plan.layout) == (False, "channels-last")
+    assert "no compiler" in decisions["compiling"].reason
+    assert "channels-last" not in decisions
+
+
+@pytest.mark.parametrize(("exchange", "replicas"), [(0.002, 4), (0.9, 1)])
+def test_fewer_gpus_are_chosen_if_fewer_are_faster(exchange, replicas):
+    assert tuned(Recorded({}, exchange), machine(16, gpus=4))[0].replicas == replicas
+
+
+def test_slow_storage_gets_loader_threads():
+    assert tuned(Recorded({}), images=192_000)[0].loader_threads == 0
+    assert tuned(Recorded({}, idle=0.05), images=192_000)[0].loader_threads == 8
+
+
+@given(st.integers(1, 7), st.lists(st.floats(0.1, 10), min_size=1, max_size=3))
+def test_shares_are_the_best_there_are_and_cover_each_slice_once(slices, paces):
+    shares = balanced_shares(slices, paces)
+    every = (each for each in itertools.product(range(slices + 1), repeat=len(paces)) if sum(each) == slices)
+    assert longest_share(shares, paces) == min(longest_share(each, paces) for each in every)
+    assert sorted(number for rank in range(len(paces)) for number in dealt(shares, rank)) == [*range(slices)]
+
+
+def test_shares_follow_a_replica_that_slows_and_recovers_but_not_a_hiccup():
+    rebalancer = Rebalancer(6, 2)
+
+    def after(*paces):
+        for pace in paces:
+            first, second = rebalancer.shares
+            rebalancer.observe(
+                [Books(slices=first, images=first), Books(slices=second * pace, images=second)]
+            )
+        return rebalancer.shares
+
+    assert {after(pace) for pace in (1, 1, 9, 1, 1, 1)} == {(3, 3)}
+    assert after(2, 2, 2, 2) == (4, 2)
+    assert after(20, 20, 20) == (6, 0)
+    assert after(*[1] * 100) == (3, 3)
+
+
+def plan_of(run):
+    return json.loads(Path(run, "plan.json").read_text())
+
+
+def test_trials_leave_no_trace_and_are_made_only_once(colours, tmp_path):
+    flags = (
+        "--model nets:noisy --image-size 16 --batch-size 16 --slice-size 8 --steps 6 --ema 0.9 --no-rebalance"
+    )
+    env = {"ABREAST_CACHE": tmp_path / "cache"}
+    said = [
+        abreast("train", colours, "--run", run, "--devices=cpu", *nets_flags(flags), env=env).stderr
+        for run in "ab"
+    ]
+    assert "trials took" in said[0]
+    assert "trials are remembered" in said[1]
+    assert [events(run, "started")[0]["planning_seconds"] > 0 for run in "ab"] == [True, False]
+    plan = plan_of("a")
+    assert plan == plan_of("b")
+    pins = f"--replicas {len(plan['seats'])} --threads {plan['threads']} --precision {plan['precision']}"
+    pins += f" --layout {plan['layout']} --{'' if plan['winograd'] else 'no-'}winograd"
+    train(
+        colours,
+        "pinned",
+        f"{flags} {pins}" + f" --exchange {plan['exchange']}" * (plan["exchange"] != "none"),
+    )
+    assert model_bytes("a") == model_bytes("b") == model_bytes("pinned")
+
+
+SMALL = "--model nets:plain --image-size 16 --batch-size 8 --slice-size 4"
+
+
+def test_a_slow_link_leaves_one_replica(colours):
+    flags = f"{SMALL} --steps 5 --exchange all-reduce --tune"
+    assert train(colours, "run", flags, env=planted("link=0.2"))["replicas"] == 1
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [("", ""), ("fails_forward=1", "failed on replica 1"), ("miscompiles=1", "its error is")],
+)
+def test_a_compiler_must_prove_itself(colours, background, faults, reason):
+    flags = nets_flags(
+        f"{SMALL} --steps 1000000 --eval-every 5 --replicas 2 --layout contiguous --tune --precision fp32"
+    )
+    command = background(
+        "train", colours, "--run=run", "--devices=cpu", *flags, env=planted(f"model=0.01,compiler=1,{faults}")
+    )
+    command.until(lambda: len(events("run", "scored")) > 2)
+    (decision,) = (each for each in plan_of("run")["decisions"] if each["option"] == "compiling")
+    assert decision["taken"] == plan_of("run")["compile"] == (not reason)
+    assert reason in decision["reason"]
+    # Neither scoring nor the end of an epoch brings another shape.
+    assert len({line.partition(" ")[2] for line in Path("compilations").read_text().splitlines()}) == 1
+
+
+def test_a_compiler_that_fails_on_one_replica_has_all_go_on_without(colours):
+    flags = f"{SMALL} --steps 3 --replicas 2"
+    train(colours, "run", f"{flags} --compile", env=planted("compiler=0,fails_backward=1"))
+    assert "All replicas go on without compiling" in notes("run")
+    train(colours, "plain", flags)
+    assert model_bytes("run") == model_bytes("plain")
+
+
+def test_the_real_compiler_draws_the_same_numbers_and_saves_the_plain_names(colours):
+    flags = "--model nets:dropping --image-size 8 --batch-size 8 --slice-size 4 --steps 3 --replicas 1"
+    flags += " --precision fp32 --optimizer sgd --lr 0.1"
+    train(colours, "compiled", f"{flags} --compile")
+    if "C++ compiler" in notes("compiled"):
+        pytest.skip("needs a C++ compiler")
+    assert plan_of("compiled")["compile"]
+    train(colours, "plain", flags)
+    torch.testing.assert_close(weights("compiled"), weights("plain"), atol=1e-5, rtol=1e-5)
+
+
+def test_one_replica_out_of_memory_has_all_take_smaller_slices():
+    numbered_folder("data", range(16))
+    env = {
+        "SPY": "spy",
+        "SPY_DOES": "if len(x) > 4 and (rank or not torch.distributed.is_initialized()): torch.empty(2**60)",
+    }
+    flags = f"{SPY} --holdout 0 --batch-size 16 --steps 2 --replicas 2"
+    if not hasattr(os, "sched_setaffinity") or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("needs two cores to itself, since the default slice depends on their number")
+    train("data", "run", f"{flags} --tune", env=env, preexec_fn=lambda: os.sched_setaffinity(0, cores[:2]))
+    assert "All replicas start again with slices of 4" in notes("run")
+    assert "slice_size = 4" in Path("run/recipe.toml").read_text()
+    assert "Try --slice-size 4" in refusal(
+        "train",
+        "data",
+        "--devices=cpu",
+        "--no-tune",
+        *nets_flags(f"{flags} --slice-size 8"),
+        status=1,
+        env=env,
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "trouble"), [("zeros=1", "numbers arrived wrong"), ("hang=999", "had not returned after 4 s")]
+)
+def test_links_that_fail_the_probe_are_retried_without_peer_to_peer(colours, fault, trouble):
+    train(colours, "run", f"{SMALL} --steps 2 --replicas 2 --stall-limit 4", env=planted(fault))
+    assert trouble in notes("run")
+    assert "They pass with peer-to-peer copies off" in notes("run")
+
+
+def test_links_that_fail_either_way_are_refused(colours):
+    flags = nets_flags(f"{SMALL} --replicas 2 --devices cpu --run run")
+    assert "failed without peer-to-peer copies too" in refusal(
+        "train", colours, *flags, status=1, env=planted("zeros=1,deaf=1")
+    )
+    assert not Path("run").exists()
