@@ -57,6 +57,17 @@ def dropping(classes):
     return nn.Sequential(nn.Dropout(0.3), nn.Flatten(), nn.Linear(3 * 8 * 8, classes))
 
 
+class Stubborn(nn.Conv2d):
+    def forward(self, x):
+        time.sleep(0.005 * x.is_contiguous())
+        return super().forward(x.float()).mean((2, 3))
+
+
+def stubborn(classes):
+    """It cannot run in fp64, and is far faster in channels-last."""
+    return Stubborn(3, classes, 3)
+
+
 def norm_of_vectors(classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(3), nn.Linear(3, classes))
 

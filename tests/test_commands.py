@@ -42,6 +42,10 @@ def test_train_reports_and_leaves_a_whole_run(finished):
         "events.jsonl",
         "events.out.tfevents",
         "model.safetensors",
+        "data.safetensors",
+        "timeline.json",
+        "checkpoints",
+        ".lock",
     }
     assert b"val/top1" in next(run.glob("*tfevents*")).read_bytes()
     SmallNet(3, (32, 32)).load_state_dict(weights(run), strict=True)
@@ -169,17 +173,20 @@ def test_folders_that_cannot_be_trained_on(colours):
 
 
 def test_nothing_is_overwritten(finished, colours):
-    before = {file: file.read_bytes() for file in Path(finished["run"]).iterdir()}
-    assert "already holds a run" in refusal("train", colours, "--run", finished["run"])
+    def contents():
+        return {file: file.read_bytes() for file in Path(finished["run"]).rglob("[!.]*.*")}
+
+    before = contents()
+    assert "already holds a run" in refusal("train", colours, "--run", finished["run"], "--model", "lenet")
     assert "not an empty folder" in refusal("train", colours, "--run", colours)
-    assert {file: file.read_bytes() for file in Path(finished["run"]).iterdir()} == before
+    assert contents() == before
 
 
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
         ("run.json", '{"format": 999}', "Upgrade abreast"),
-        ("run.json", "{", "run.json is damaged"),
+        ("run.json", "{", "run.json is missing or damaged"),
         ("recipe.toml", "seed = 1", "recipe.toml is not whole"),
         ("model.safetensors", "cut short", "model.safetensors cannot be read"),
     ],

@@ -156,7 +156,7 @@ def test_the_drivers_answers_and_its_refusals(monkeypatch):
         "Count": lambda: 2,
         "HandleByIndex": lambda index: index,
         "Name": lambda _: "T4",
-        "MemoryInfo": lambda _: SimpleNamespace(total=16000 * MB, used=9000 * MB),
+        "MemoryInfo": lambda *_: SimpleNamespace(total=16000 * MB, used=9000 * MB),
         "UtilizationRates": lambda card: SimpleNamespace(gpu=95),
         "CurrPcieLinkWidth": lambda card: 16 >> card,
         "CurrentClocksThrottleReasons": lambda card: [0x4, 0x40][card],

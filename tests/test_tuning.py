@@ -192,6 +192,11 @@ def test_trials_leave_no_trace_and_are_made_only_once(colours, tmp_path):
 SMALL = "--model nets:plain --image-size 16 --batch-size 8 --slice-size 4"
 
 
+def test_a_model_that_cannot_run_in_fp64_is_tuned_all_the_same(colours):
+    train(colours, "run", f"{SMALL} --model nets:stubborn --steps 2 --replicas 1 --precision fp32 --tune")
+    assert plan_of("run")["layout"] == "channels-last"
+
+
 def test_a_slow_link_leaves_one_replica(colours):
     flags = f"{SMALL} --steps 5 --exchange all-reduce --tune"
     assert train(colours, "run", flags, env=planted("link=0.2"))["replicas"] == 1

@@ -1,7 +1,6 @@
 """The ways in which a command ends badly. Each carries one message, shown without a traceback."""
 
 import difflib
-import os
 from collections.abc import Iterable
 from typing import Literal
 
@@ -21,8 +20,8 @@ class RunError(Exception):
 class ReplicaError(RunError):
     """One replica failed, and fresh ones may do better."""
 
-    def __init__(self, message: str, rank: int, kind: Literal["lost", "error", "memory"]) -> None:
-        """A replica is `lost` if it died or hung, or its device did."""
+    def __init__(self, message: str, rank: int | None, kind: Literal["lost", "error", "memory"]) -> None:
+        """A replica is `lost` if it died or hung, or its device did. No rank means that none is to blame."""
         super().__init__(message, rank, kind)
         self.rank, self.kind = rank, kind
 
@@ -39,7 +38,11 @@ class ReplicaError(RunError):
 class TryAgainError(RunError):
     """One of several machines tells its agent that a new round may do better."""
 
-    status = os.EX_TEMPFAIL
+    AFTER_PROGRESS, IN_VAIN = 75, 76  # exit statuses that only the agent sees
+
+    def __init__(self, message: str, has_saved: bool = False) -> None:
+        super().__init__(message)
+        self.status = self.AFTER_PROGRESS if has_saved else self.IN_VAIN
 
 
 class StoppedError(Exception):

@@ -104,6 +104,7 @@ class Plan:
     compile: bool = False
     bf16_gradients: bool = False
     rebalance: bool = False
+    paces: tuple[float, ...] = ()  # each replica's seconds an image, if known: the first shares follow them
     cache: bool = True
     resident: bool = False
     scorer: str = ""  # the device that scores beside the training, if one does

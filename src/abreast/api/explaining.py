@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from abreast.planner.slicing import check_slices
 from abreast.recipe import Choices
 from abreast.runs.claim import is_claimed
 from abreast.runs.folder import Timeline, open_run
-from abreast.runs.logs import last_event
+from abreast.runs.logs import read_events
 from abreast.runs.records import read_record
 from abreast.settings import read_all
 
@@ -39,8 +40,11 @@ Spans = dict[int, list[Span]]  # by replica
 def why_run(path: Path, tell: Listener, *, try_remedies: bool = False) -> Diagnosis:
     """Of a run that has ended, or as far as it has got."""
     run = open_run(path)
-    plan, accounted = run.plan(), last_event(path, Accounted)
-    if not accounted or not accounted.steps or len(accounted.books) != plan.replicas:
+    plan = run.plan()
+    # A first step alone may be booked as start-up, and so says nothing.
+    telling = (a for a in read_events(path, Accounted) if any(books.slices for books in a.books) and a.steps)
+    accounted = next(iter(deque(telling, maxlen=1)), None)
+    if not accounted or len(accounted.books) != plan.replicas:
         raise InputError(f"{path} has no ledger of any step yet. Ask again once it is training.")
     diagnosis = diagnose(Observed(run.recipe, plan, accounted, run.header.train_images))
     if not try_remedies:
@@ -126,11 +130,12 @@ def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listen
 
 
 def _with_settings(run: Observed, work: Draft, settings: dict[str, Any]) -> tuple[Plan, Pins]:
-    kept = ["precision", "layout", "winograd", "compile", "resident", "loader_threads", "replicas", "threads"]
-    if "replicas" in settings:
-        kept = kept[:5]
-    as_it_was = {name: getattr(run.plan, name) for name in kept}
-    if run.plan.exchange not in ("none", "in-order"):
-        as_it_was["exchange"] = run.plan.exchange
-    pins = dataclasses.replace(run.plan.pins, **as_it_was | read_all(settings, PIN_SETTINGS))
-    return ruled_plan(pins, work), pins
+    """The run's own plan, but for these."""
+    was = run.plan
+    kept = {name: getattr(was, name) for name in ("precision", "layout", "winograd", "compile", "resident")}
+    kept |= {"replicas": was.replicas, "threads": None if "replicas" in settings else was.threads}
+    kept |= {"exchange": None if was.exchange in ("none", "in-order") else was.exchange}
+    kept |= {"cache_size": was.pins.cache_size if was.cache else 0, "loader_threads": was.loader_threads}
+    pins = dataclasses.replace(was.pins, **kept | read_all(settings, PIN_SETTINGS))
+    # A miniature is too short to spend its first seconds finding the shares.
+    return dataclasses.replace(ruled_plan(pins, work), scorer=was.scorer, paces=(*run.paces.values(),)), pins

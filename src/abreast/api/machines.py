@@ -144,7 +144,7 @@ def _check_alike(member: Membership, everyone: list[Introduction], first: Introd
     message = f"Machine {number} differs from machine {everyone.index(first)}: {odd[number]}."
     if member.rank in odd or not 0 < member.fewest <= member.size - len(odd):
         raise InputError(f"{message} All need the same command and the same data.")
-    raise ReplicaError(message, 0, "lost")
+    raise ReplicaError(message, None, "lost")
 
 
 def _difference(other: Introduction, first: Introduction) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from abreast.api.planning import Planned
-from abreast.data.cache import share_cache
+from abreast.data.cache import DEFAULT_BYTES, share_cache
 from abreast.data.dataset import Dataset
 from abreast.data.draws import Purpose, hashes
 from abreast.data.resolution import cache_demand
@@ -50,8 +50,12 @@ class Miniatures:
         data = dataclasses.replace(
             whole.data, train_images=len(dataset.train.array), val_images=len(dataset.val.array)
         )
-        habits = dataclasses.replace(pins, eval_every=pins.eval_every and math.ceil(pins.eval_every * scale))
-        plan = dataclasses.replace(plan, scorer="")
+        # Scoring beside the training holds nothing up, and here has no process to do it.
+        every = steps if plan.scorer else pins.eval_every and math.ceil(pins.eval_every * scale)
+        habits, plan = dataclasses.replace(pins, eval_every=every), dataclasses.replace(plan, scorer="")
+        # A cache that is too small for the whole must be as much too small for the part.
+        budget = DEFAULT_BYTES if pins.cache_size is None else pins.cache_size
+        cramped = budget < cache_demand(whole.recipe, whole.data).size
 
         def listen(event: Event) -> None:
             if isinstance(event, Progress):
@@ -62,9 +66,8 @@ class Miniatures:
             tempfile.TemporaryDirectory(dir=cache_folder("trials")) as empty,
         ):
             demand = cache_demand(recipe, data)
-            cache = share_cache(
-                len(dataset.index), demand, pins.cache_size, listen, Path(empty) if cold else None
-            )
+            size, folder = round(budget * scale) if cramped else pins.cache_size, Path(empty)
+            cache = share_cache(len(dataset.index), demand, size, listen, folder if cold or cramped else None)
             self._team.prepare(orders.Work(plan, recipe, dataset, cache if plan.cache else None), listen)
             results = self._team.ask_all(orders.Train(Path(run), habits, time.time()), listen)
         self.spans = {result.rank: result.spans for result in results}

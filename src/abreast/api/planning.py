@@ -6,6 +6,7 @@ from abreast.data.cache import CacheShare
 from abreast.diagnosis.finding import flags_text
 from abreast.engine.orders import Work
 from abreast.engine.team import Team
+from abreast.errors import ReplicaError
 from abreast.events import Listener, Note
 from abreast.plan import Decision, Pins, Plan
 from abreast.planner.choose import choose_plan, with_resident_data, with_scorer
@@ -13,6 +14,7 @@ from abreast.planner.draft import Draft
 from abreast.planner.memory import Memory
 from abreast.planner.trials import LiveTrials
 from abreast.planner.tuning import Tuner, plainest
+from abreast.runs.checkpoints import Checkpoint
 from abreast.runs.folder import ModelSize, PlanRecord
 
 
@@ -33,6 +35,7 @@ class Planned:
             pins=pins,
             decisions=self.decisions,
             machine=dataclasses.replace(draft.machine, gpus=gpus),
+            devices=draft.devices.count,
             model=ModelSize(draft.model.trained_bytes, draft.model.live_norm),
         )
 
@@ -41,7 +44,14 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
     """What `why --try` has found stands for whatever the command leaves unset."""
     if pins.tune is not None or pins.exact:
         return pins
-    winners = Memory(draft).winners()
+    # A winner must neither change the result nor work against a flag.
+    barred = {
+        "eval_every": draft.recipe.patience,
+        "replicas": pins.threads,
+        "threads": pins.replicas,
+        "exchange": pins.bf16_gradients or draft.devices.gpus,
+    }
+    winners = {name: value for name, value in Memory(draft).winners().items() if not barred.get(name)}
     merged = pins.over(winners)
     if used := {
         name: value for name, value in winners.items() if getattr(merged, name) != getattr(pins, name)
@@ -57,16 +67,32 @@ def ruled_plan(pins: Pins, draft: Draft) -> Plan:
     return with_scorer(with_resident_data(plan, pins, draft), pins, draft)
 
 
-def make_plan(team: Team, pins: Pins, draft: Draft, cache: CacheShare | None, tell: Listener) -> Planned:
-    ruled = ruled_plan(pins, draft)
-    if pins.exact or pins.tune is False:
+def make_plan(
+    team: Team,
+    pins: Pins,
+    draft: Draft,
+    cache: CacheShare | None,
+    tell: Listener,
+    resumed: Checkpoint | None = None,
+) -> Planned:
+    ruled, steps_left = ruled_plan(pins, draft), draft.recipe.steps - (resumed.step if resumed else 0)
+    if pins.exact or pins.tune is False or not steps_left:
         return Planned(ruled)
     # A pinned compiler is left out of the trials, each of which would start it again.
     start = dataclasses.replace(plainest(ruled, pins), compile=False)
-    memory = Memory(draft, afresh=bool(pins.tune))
-    trials = LiveTrials(team, draft, Work(start, draft.recipe, draft.dataset, cache), memory, tell)
-    tuner = Tuner(start, pins, draft, trials)
-    tuner.tune()
+    work = Work(start, draft.recipe, draft.dataset, cache, resumed.path if resumed else None)
+    trials = LiveTrials(team, draft, work, Memory(draft, afresh=bool(pins.tune)), tell)
+    rest = dataclasses.replace(draft, recipe=dataclasses.replace(draft.recipe, steps=steps_left))
+    tuner = Tuner(start, pins, rest, trials)
+    try:
+        tuner.tune()
+    except ReplicaError as error:
+        if error.kind != "memory" or start.precision == ruled.precision:
+            raise
+        team.restart()  # a slice that does not fit in fp32 may well fit in half the bytes
+        return make_plan(
+            team, dataclasses.replace(pins, precision=ruled.precision), draft, cache, tell, resumed
+        )
     plan = dataclasses.replace(tuner.plan, compile=tuner.plan.compile or ruled.compile)
     plan = with_scorer(with_resident_data(plan, pins, draft), pins, draft)
     return Planned(plan, tuple(tuner.decisions), trials.seconds)

@@ -37,6 +37,7 @@ class Brief:
 
     draft: Draft
     pins: Pins
+    own_pins: Pins  # without what an earlier plan or another machine has added
     manifest: Manifest
     asked: str
     slice_is_fixed: bool
@@ -67,13 +68,14 @@ class Supervisor:
                     results = self._attempt()
                     break
                 except ReplicaError as fault:
-                    if signals:
+                    if self._brief.agreed and not signals:
+                        raise
+                    if not signals:
+                        self._recover(fault, setbacks)
+                    if signals:  # which may also have come just now
                         raise StoppedError(
                             f"stopped, without a last checkpoint. {fault}", signals[0]
                         ) from None
-                    if self._brief.agreed:
-                        raise
-                    self._recover(fault, setbacks)
         self._write_timeline(results)
         result, path = results[0], self._claim.path
         self._tell(result.accounted)
@@ -101,9 +103,11 @@ class Supervisor:
             listener(event)
 
     def _attempt(self) -> list[orders.Trained]:
-        draft, agreed, path = self._draft, self._brief.agreed, self._claim.path
-        self._planned = self._planned or make_plan(self._team, self._pins, draft, self._cache, self._tell)
-        plan, checkpoint = self._planned.plan, self._checkpoint
+        draft, agreed, path, checkpoint = self._draft, self._brief.agreed, self._claim.path, self._checkpoint
+        self._planned = self._planned or make_plan(
+            self._team, self._pins, draft, self._cache, self._tell, checkpoint
+        )
+        plan = self._planned.plan
         step, source = (agreed.step, agreed.source) if agreed else (checkpoint.step if checkpoint else 0, 0)
         cache = self._cache if plan.cache else None
         work = orders.Work(
@@ -136,7 +140,10 @@ class Supervisor:
             write_manifest(path, self._brief.manifest)
         # After a fault the disk may be full for a while, and the folder has all that a resume needs.
         with contextlib.suppress(*[InputError] * self._has_begun):
-            record = planned.record(self._pins, draft)
+            own = self._brief.own_pins
+            record = planned.record(
+                dataclasses.replace(self._pins, precision=own.precision, layout=own.layout), draft
+            )
             write_run(
                 path, draft.recipe, record, draft.dataset.classes, draft.data.train_images, self._brief.asked
             )

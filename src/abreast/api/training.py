@@ -46,7 +46,8 @@ def train(
         )
         if stored:
             choices, pins = resuming.stored_choices(stored, choices), resuming.stored_pins(stored, pins)
-            if finished := resuming.result_of(stored):
+            # Another machine's copy may not be finished, and may need this one's last checkpoint.
+            if not member and (finished := resuming.result_of(stored)):
                 tell(Note(f"{claim.path} is finished already, and is left as it is."))
                 tell(finished)
                 return finished
@@ -54,7 +55,7 @@ def train(
             pins = own_part(pins, member, this_machine())
 
         with Team(likely_replicas(pins, this_machine()), pins) as team:
-            work = draft(team, choices, pins, log)
+            work, own_pins = draft(team, choices, pins, log), pins
             manifest = Manifest.of(work.dataset)
             if stored:
                 resuming.check_data(stored, work, manifest, accept_changed_data, log)
@@ -69,7 +70,9 @@ def train(
                 pins = with_winners(pins, work, log)
                 _advise(work, pins, log)
             check_slices(work.recipe, work.model)
-            brief = Brief(work, pins, manifest, asked, "slice_size" in choices, began, checkpoint, agreed)
+            brief = Brief(
+                work, pins, own_pins, manifest, asked, "slice_size" in choices, began, checkpoint, agreed
+            )
             finished = Supervisor(team, claim, brief, log).see_through()
         log(finished)
         return finished

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,7 +20,7 @@ from abreast.plan import Pins
 from abreast.planner.choose import choose_plan, likely_replicas
 from abreast.planner.devices import select_devices, without_full_gpus
 from abreast.recipe import Choices
-from abreast.runs.checkpoints import Checkpoint, checkpoints
+from abreast.runs.checkpoints import checkpoints
 from abreast.runs.claim import is_claimed
 from abreast.runs.folder import Run, holds_run, open_run
 
@@ -33,10 +31,11 @@ START_SECONDS = 10.0  # for a training command that was started at the same time
 def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored:
     """On the data that `choices` selects. Without any, on the images that the run itself was validated on."""
     run = open_run(path)
-    weights, dataset = run.weights(tell), _labelled(run, choices, tell)
-    tell = limit_damage(tell, len(dataset.val.array))
-    with _model_at_work(run, weights, dataset, pins, tell) as team:
-        return _score(team, orders.Score(run.recipe.steps), tell)
+    with run.weights(tell) as weights:
+        dataset = _labelled(run, choices, tell)
+        tell = limit_damage(tell, len(dataset.val.array))
+        with _model_at_work(run, weights, dataset, pins, tell) as team:
+            return _score(team, orders.Score(run.recipe.steps), tell)
 
 
 def follow(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Iterator[Scored]:
@@ -49,26 +48,22 @@ def follow(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Iterator
     run, last = open_run(path), 0
     dataset = _labelled(run, choices, tell)
     tell = limit_damage(tell, len(dataset.val.array))
-    # The run may prune a checkpoint at any moment, so each is read from a copy.
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         team = None
         while True:
             going_on = is_claimed(path)
-            checkpoint = next((found for found in checkpoints(path) if found.step > last), None)
-            if not checkpoint:
+            if not (checkpoint := next((found for found in checkpoints(path) if found.step > last), None)):
                 if not going_on:
                     return
                 time.sleep(POLL_SECONDS)
                 continue
-            last, weights = checkpoint.step, Path(folder, checkpoint.path.name)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(checkpoint.path, weights)
-                if Checkpoint(last, weights).is_sound():
+            last = checkpoint.step
+            with checkpoint.borrowed() as weights:
+                if weights:
                     team = team or stack.enter_context(_model_at_work(run, weights, dataset, pins, tell))
                     yield _score(team, orders.Score(last, weights), tell)
                 else:
-                    tell(Note(f"The checkpoint {checkpoint.path} is damaged, and is not scored."))
-                weights.unlink()
+                    tell(Note(f"The checkpoint {checkpoint.path} is damaged or gone, and is not scored."))
 
 
 def _score(team: Team, order: orders.Score, tell: Listener) -> Scored:
@@ -98,7 +93,7 @@ def _labelled(run: Run, choices: Choices, tell: Listener) -> Dataset:
 def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> list[dict[str, Any]]:
     """In the order given. An image that cannot be read is reported and left out."""
     run = open_run(path)
-    weights, dataset = run.weights(tell), for_predicting(images, run.classes)
+    dataset = for_predicting(images, run.classes)
     problems: list[Problem] = []
 
     def listen(event: Event) -> None:
@@ -107,7 +102,7 @@ def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> li
         else:
             tell(event)
 
-    with _model_at_work(run, weights, dataset, pins, listen) as team:
+    with run.weights(tell) as weights, _model_at_work(run, weights, dataset, pins, listen) as team:
         shares = team.ask_all(orders.Predict(), listen)
     answers = {row: answer for share in shares for row, answer in share.items()}
     if not answers:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from abreast.cli.flags import Parser, given, print_json
 from abreast.errors import ReplicaError, RunError, TryAgainError
-from abreast.events import Finished, Listener
+from abreast.events import Event, Finished, Listener, Saved
 from abreast.hardware.membership import CLUSTER_SETTINGS, Cluster, Membership, cluster_to_run, membership_in
 from abreast.report.display import Display, display, stderr_console
 
@@ -38,12 +38,19 @@ def run(values: argparse.Namespace, work: Callable[[Listener, Membership | None]
     has_agent, speaks = bool(member and member.fewest), not (member and member.sibling)
     if has_agent:
         threading.Thread(target=_leave_with_agent, daemon=True).start()
+    has_saved = False
+
+    def tell(event: Event) -> None:
+        nonlocal has_saved
+        has_saved |= isinstance(event, Saved)
+        show(event)
+
     try:
-        with display() if speaks else contextlib.nullcontext(lambda _: None) as tell:
+        with display() if speaks else contextlib.nullcontext(lambda _: None) as show:
             finished = work(tell, member)
     except (ReplicaError, TryAgainError) as error:
         again = has_agent and not (isinstance(error, ReplicaError) and error.kind != "lost")
-        raise (TryAgainError if again else RunError)(str(error)) from None
+        raise (TryAgainError(str(error), has_saved) if again else RunError(str(error))) from None
     if values.json and speaks:
         print_json(dataclasses.asdict(finished))
 

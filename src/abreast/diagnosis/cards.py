@@ -198,7 +198,7 @@ def _is_idle(busy: float | None) -> bool:
 
 
 def _reserved(card: Card) -> float:
-    """NVML counts the driver's own reserve as used, which is up to 2% of a large card."""
+    """What may be the driver's own, which some versions count as used."""
     return max(CONTEXT_BYTES, 0.02 * (card.memory or 0))
 
 

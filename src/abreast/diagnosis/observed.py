@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from abreast.events import Accounted
 from abreast.hardware.machine import Gpu
 from abreast.ledger import Books, mean_books
-from abreast.planner.devices import Devices, select_devices
 from abreast.recipe import Recipe
 from abreast.runs.folder import PlanRecord
 
@@ -39,11 +38,6 @@ class Observed:
     def paces(self) -> dict[int, float]:
         """The seconds in which each replica that has had work computes an image."""
         return {rank: books.slices / books.images for rank, books in enumerate(self.books) if books.images}
-
-    @property
-    def devices(self) -> Devices:
-        """Those that the run could have used on this machine."""
-        return select_devices(self.plan.pins.devices, self.plan.machine)
 
     @property
     def cores_each(self) -> int:

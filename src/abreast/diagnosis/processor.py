@@ -57,8 +57,8 @@ def oversubscribed(run: Observed) -> Iterator[Suspect]:
 
 
 def unused_devices(run: Observed) -> Iterator[Suspect]:
-    plan, recipe, count = run.plan, run.recipe, run.devices.count
-    slices, noun = len(recipe.slices), run.devices.noun
+    plan, recipe, count = run.plan, run.recipe, run.plan.devices
+    slices, noun = len(recipe.slices), "GPU" if plan.on_gpus else "core"
     if plan.machines > 1 or plan.replicas >= count or is_oversubscribed(run):
         return
     working = plan.replicas * (1 if plan.on_gpus or plan.threads == 1 else plan.threads * THREAD_EFFICIENCY)
@@ -86,7 +86,7 @@ def unused_devices(run: Observed) -> Iterator[Suspect]:
         f"so {effect}."
     )
     if recipe.batch_size // count >= (2 if plan.model.live_norm else 1):
-        settings, why = {"slice_size": recipe.batch_size // count}, f"one slice for each {noun}"
+        settings, why = {"slice_size": math.ceil(recipe.batch_size / count)}, f"one slice for each {noun}"
     else:
         steps = math.ceil(recipe.steps * slices / count)
         settings = {"batch_size": recipe.slice_size * count, "slice_size": recipe.slice_size, "steps": steps}

@@ -68,7 +68,7 @@ def slow_replica(run: Observed) -> Iterator[Suspect]:
     """By its own pace. The waiting shows in the others' books, and they are not to blame."""
     known, plan, recipe = run.paces, run.plan, run.recipe
     slowest, fastest = max(known, key=known.__getitem__), min(known.values())
-    if known[slowest] < SLOW * fastest or is_oversubscribed(run):
+    if not fastest or known[slowest] < SLOW * fastest or is_oversubscribed(run):
         return
     paces = [known.get(rank, known[slowest]) for rank in range(plan.replicas)]
     now = max(books.slices for books in run.books)
@@ -126,12 +126,10 @@ def uneven_shares(run: Observed) -> Iterator[Suspect]:
             f"{slices} slices do not divide among {plan.replicas} replicas, so some wait while the others "
             "compute one more."
         )
-        size = math.ceil(recipe.batch_size / (plan.replicas * math.ceil(slices / plan.replicas)))
-        even = (
-            {"slice_size": size}
-            if size < recipe.slice_size
-            else {"batch_size": plan.replicas * math.ceil(slices / plan.replicas)}
-        )
+        wanted = plan.replicas * math.ceil(slices / plan.replicas)
+        even = {"slice_size": math.ceil(recipe.batch_size / wanted)}
+        if math.ceil(recipe.batch_size / even["slice_size"]) != wanted:
+            even = {"batch_size": wanted * recipe.slice_size, "slice_size": recipe.slice_size}
         yield Suspect(
             lost, with_flags("peers", text, even, "as many for each", run.gain(lost), changes_recipe=True)
         )

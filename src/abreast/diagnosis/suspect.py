@@ -27,4 +27,5 @@ def with_flags(
     *,
     changes_recipe: bool = False,
 ) -> Finding:
+    why += "; --steps takes the place of any --epochs" * ("steps" in settings)
     return Finding(phase, text, f"{flags_text(settings)}: {why}.", gain, settings, changes_recipe)

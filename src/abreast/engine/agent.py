@@ -39,8 +39,8 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from abreast.engine.venue import open_store
 
-MOST_QUICK_FAILURES = 5  # in a row
-QUICK_SECONDS = 120.0
+MOST_FRUITLESS_ROUNDS = 6
+SILENT_SECONDS = 15.0
 STORE_TIMEOUT = datetime.timedelta(seconds=15)
 LAST_CALL = datetime.timedelta(seconds=5)  # for latecomers, once there are enough machines
 SAVING_SECONDS = 60.0
@@ -51,6 +51,24 @@ class _WorkerEndedError(Exception):
         self.status = status
 
 
+class _Ring:
+    """Each agent watches the next. torch's own notice a machine that comes, but not one that goes."""
+
+    def __init__(self, group: WorkerGroup) -> None:
+        assert group.store
+        assert group.group_rank is not None
+        assert group.group_world_size
+        self._store = group.store  # this round's
+        self._own, self._next = (f"beats/{(group.group_rank + n) % group.group_world_size}" for n in (0, 1))
+        self._beats, self._heard_at = 0, time.monotonic()
+
+    def is_broken(self) -> bool:
+        self._store.add(self._own, 1)
+        if (beats := self._store.add(self._next, 0)) != self._beats:
+            self._beats, self._heard_at = beats, time.monotonic()
+        return bool(self._store.add("broken", int(time.monotonic() - self._heard_at > SILENT_SECONDS)))
+
+
 class _Agent(SimpleElasticAgent):
     def __init__(
         self, spec: WorkerSpec, command: Sequence[str], nodes: tuple[int, int], tell: Listener
@@ -58,7 +76,8 @@ class _Agent(SimpleElasticAgent):
         super().__init__(spec, exit_barrier_timeout=30)
         self._command, self._nodes, self._tell = command, nodes, tell
         self._worker: subprocess.Popen[bytes] | None = None
-        self._started_at, self._quick_failures = 0.0, 0
+        self._ring: _Ring | None = None
+        self._fruitless = 0
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         size = worker_group.group_world_size
@@ -75,33 +94,46 @@ class _Agent(SimpleElasticAgent):
         self._worker = subprocess.Popen(
             self._command, env=environment, stdin=subprocess.PIPE, process_group=0
         )
-        self._started_at = time.monotonic()
+        self._ring = _Ring(worker_group)
         return {0: self._worker.pid}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert self._worker
+        assert self._ring
+        if self._worker.poll() is None and self._ring.is_broken():
+            self._tell(Note("Another machine has stopped answering."))
+            self._worker.kill()  # without that machine it cannot even save
+            self._worker.wait()
+            return RunResult(WorkerState.FAILED)
         status = self._worker.poll()
         if status is None or status == 0:
             return RunResult(WorkerState.HEALTHY if status is None else WorkerState.SUCCEEDED)
-        # One that was killed may be tried again, and so may one that saved because another machine left.
-        if status not in (TryAgainError.status, -signal.SIGKILL, 128 + signal.SIGTERM):
+        if status in (TryAgainError.AFTER_PROGRESS, 128 + signal.SIGTERM):
+            self._fruitless = 0
+        elif status in (TryAgainError.IN_VAIN, -signal.SIGKILL):
+            self._fruitless += 1
+        else:
             raise _WorkerEndedError(status)
-        quick = time.monotonic() - self._started_at < QUICK_SECONDS and status == TryAgainError.status
-        self._quick_failures = self._quick_failures + 1 if quick else 0
-        if self._quick_failures == MOST_QUICK_FAILURES:
-            raise RunError(f"{MOST_QUICK_FAILURES} rounds in a row have failed. The first error is above.")
+        if self._fruitless == MOST_FRUITLESS_ROUNDS:
+            raise RunError(f"{self._fruitless} rounds in a row have saved nothing. The first error is above.")
         return RunResult(WorkerState.FAILED)
 
     def _stop_workers(self, *_: Any, **__: Any) -> None:
-        if worker := self._worker:
-            with worker:
-                try:
-                    worker.terminate()
-                    worker.wait(SAVING_SECONDS)
-                except subprocess.TimeoutExpired:
-                    pass
-                finally:
-                    worker.kill()
+        if not (worker := self._worker) or worker.poll() is not None:
+            return
+        deadline = time.monotonic() + SAVING_SECONDS
+        with worker:
+            try:
+                worker.terminate()
+                with contextlib.suppress(dist.DistError):  # the store's host may be the one that is leaving
+                    while worker.poll() is None and time.monotonic() < deadline:
+                        if self._ring and self._ring.is_broken():
+                            return
+                        time.sleep(0.1)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    worker.wait(min(LAST_CALL.seconds, max(0, deadline - time.monotonic())))
+            finally:
+                worker.kill()
 
     _shutdown = _stop_workers
 

@@ -18,6 +18,7 @@ _NO_MEMORY = re.compile(
     r"|CUDNN_STATUS_INTERNAL_ERROR|unable to find (a valid cuDNN algorithm|an engine)",
     re.IGNORECASE,
 )
+_CUT_OFF = "It has lost its link to another replica."
 _LOST = {
     r"busy or unavailable": "Its GPU is in exclusive mode and another program has it; see `abreast devices`.",
     r"no kernel image|not compatible with the current PyTorch": (
@@ -33,7 +34,7 @@ _LOST = {
         "NCCL has too little shared memory. Start the container with --shm-size 1g or --ipc host."
     ),
     r"Connection (closed|reset|refused|timed out)|No route to host|Network is unreachable|Broken pipe"
-    r"|ncclRemoteError|Socket Timeout|Failed to (recv|send)": "It has lost its link to another replica.",
+    r"|ncclRemoteError|Socket Timeout|Failed to (recv|send)": _CUT_OFF,
     r"NCCL error|nccl(UnhandledCuda|System|Internal)Error": (
         "NCCL cannot use a link between the GPUs. NCCL_DEBUG=WARN shows which; NCCL_P2P_DISABLE=1 avoids the "
         "direct ones."
@@ -50,7 +51,7 @@ def explain(error: Exception, rank: int, recipe: Recipe | None, gpu: Gpu | None)
     own = recipe and is_reference(recipe.model) and recipe.model.rpartition(":")[0] in trace
     for pattern, cause in _LOST.items():
         if (match := re.search(pattern, said)) and isinstance(error, RuntimeError):
-            return ReplicaError(f"{failed} {cause} ({match[0]})", rank, "lost")
+            return ReplicaError(f"{failed} {cause} ({match[0]})", None if cause == _CUT_OFF else rank, "lost")
     return ReplicaError(
         f"{failed} {blame(recipe.model, error)}" if recipe and own else f"{failed}\n{trace}", rank, "error"
     )

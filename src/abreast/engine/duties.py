@@ -1,6 +1,7 @@
 """What a replica does on each order."""
 
 import contextlib
+import gc
 from typing import Any
 
 from abreast.data.loader import Loader
@@ -51,7 +52,8 @@ class Duties:
             case orders.Prepare(work), Group() as group, earlier:
                 group.pulse.enter("startup")
                 backbone = earlier.backbone if earlier else None
-                earlier = self._worker = self._prover = None  # or two models would take memory at once
+                earlier = self._worker = self._prover = None
+                gc.collect()  # or two models would take memory at once
                 self._recipe = work.recipe
                 self._worker = Worker(work, group, self._tell, backbone)
                 return None

@@ -35,9 +35,13 @@ class Group:
         self._firsts: Any = None
         if self.size == 1:
             return
-        if venue.interface:
-            os.environ["GLOO_SOCKET_IFNAME"] = venue.interface
-            os.environ["NCCL_SOCKET_IFNAME"] = f"={venue.interface}"  # or eth1 would also mean eth10
+        # To NCCL a bare eth1 also means eth10. Between machines the user may know a better way than we do.
+        for name, value in {
+            "GLOO_SOCKET_IFNAME": venue.interface,
+            "NCCL_SOCKET_IFNAME": f"={venue.interface}",
+        }.items():
+            if venue.interface and (plan.machines == 1 or name not in os.environ):
+                os.environ[name] = value
         # NCCL refuses two ranks on one card.
         nccl = plan.on_gpus and len({(seat.machine, seat.device) for seat in plan.seats}) == self.size
         backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"

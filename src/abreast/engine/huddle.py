@@ -29,8 +29,8 @@ class Agreement:
 class Huddle:
     def __init__(self, worker: Worker, watch: Stopwatch, first_step: int, precomputed: int | None) -> None:
         """`precomputed` counts the images whose features this replica has computed for the whole run."""
-        self._worker, self._watch = worker, watch
-        self._rebalancer = Rebalancer(len(worker.recipe.slices), worker.plan.replicas)
+        self._worker, self._watch, plan = worker, watch, worker.plan
+        self._rebalancer = Rebalancer(len(worker.recipe.slices), plan.replicas, plan.paces * plan.rebalance)
         self._first = self._last = first_step
         self._due = first_step + max(1, min(WARM_UP_STEPS, (worker.recipe.steps - first_step) // 2))
         self._precomputed = precomputed is not None
@@ -70,7 +70,8 @@ class Huddle:
             mine = [worker.recipe.slices[number] for number in dealt(self.shares, worker.group.rank)]
             self._images += (done - self._last) * sum(part.stop - part.start for part in mine)
         self._last = done
-        watch.read(wait=True)
+        with worker.group.pulse.waiting():
+            watch.read(wait=True)
         with watch.account("exchange"):
             watch.settle(sum(worker.group.least(watch.meetings)))
             counted = {"images": self._images, "queued": seconds_queued() - self._queued_before}

@@ -55,7 +55,8 @@ class Journal:
             self._losses.zero_()
         self._queued.append(backend.mark())
         while self._queued and (len(self._queued) > STEPS_AHEAD or self._queued[0].reached()):
-            self._queued.popleft().wait()
+            with self._worker.group.pulse.waiting():  # the device's queue holds the exchange too
+                self._queued.popleft().wait()
         self.read_losses(up_to=done - len(self._queued))
         self.progress("training", done * recipe.batch_size, recipe.steps * recipe.batch_size)
 

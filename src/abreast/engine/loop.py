@@ -38,8 +38,8 @@ def train(worker: Worker, order: Train) -> Trained:
     # The compiler and cuDNN's search for kernels do their work in the first step.
     account = "startup" if worker.plan.compile or worker.plan.on_gpus else None
 
-    with contextlib.closing(journal), contextlib.closing(feed):
-        pauses.after_step(done, agreed_to_save=False)
+    with contextlib.closing(journal), contextlib.closing(feed), contextlib.closing(stepper):
+        pauses.after_step(done, agreed)
         while done < steps and not (agreed.stop or pauses.out_of_patience):
             with watch.account(account) if account else contextlib.nullcontext():
                 loss = stepper.step(done, huddle.shares, forward, feed.at(done, huddle.shares))
@@ -49,7 +49,7 @@ def train(worker: Worker, order: Train) -> Trained:
             if huddle.is_due(done) or done == steps:
                 agreed = huddle.meet(done, pauses.wants_to_save())
                 pauses.check_numbers(done)
-            pauses.after_step(done, agreed.save)
+            pauses.after_step(done, agreed)
 
         stopped = done < steps and not pauses.out_of_patience
         if stopped:

@@ -49,7 +49,7 @@ class Venue:
 
     host: str
     port: int
-    interface: str  # that their traffic takes; none leaves it to the user's environment
+    interface: str  # that their traffic takes
     round: str = ""  # keeps one group's keys from an earlier one's
 
 

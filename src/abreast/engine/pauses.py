@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from abreast.engine.huddle import Agreement
 from abreast.engine.journal import Journal
 from abreast.engine.orders import Train
 from abreast.engine.saving import Saver
@@ -17,6 +18,7 @@ from abreast.models.weights import Tensors, filed_under, host_copy, save_weights
 from abreast.runs.folder import WEIGHTS
 
 MOST_SCORINGS = 10
+LONG_SCORING_BATCHES = 30
 MOST_FAILURES_IN_A_ROW = 25
 
 
@@ -50,15 +52,19 @@ class Pauses:
     def out_of_patience(self) -> bool:
         return 0 < self._worker.recipe.patience <= int(self._misses)
 
-    def after_step(self, done: int, agreed_to_save: bool) -> None:
+    def after_step(self, done: int, agreed: Agreement) -> None:
         """Also after a resume: a checkpoint is written before its step is scored."""
-        if not 0 < done < self._worker.recipe.steps:
+        if agreed.stop or not 0 < done < self._worker.recipe.steps:
             return
         scores = self._is_scored(done) and done > self._scored_step
         beside = scores and bool(self._worker.plan.scorer)
-        if agreed_to_save or beside or (self._save_period and done % self._save_period == 0):
+        # A signal is answered only between steps, and a long scoring could outlast the scheduler's patience.
+        is_long = len(self._worker.dataset.val.array) >= LONG_SCORING_BATCHES * self._worker.recipe.batch_size
+        by_count = self._save_period and done % self._save_period == 0
+        if agreed.save or by_count or beside or (scores and is_long):
             with self._watch.account("checkpoint"):
-                self._save(Saved(done, to_score=beside))
+                if not self._stepper.failures_in_a_row:  # such checkpoints must not push out the good ones
+                    self._save(Saved(done, to_score=beside))
         if scores and not beside:
             with self._watch.account("eval"):
                 self._score(done)
@@ -113,7 +119,7 @@ class Pauses:
         return (self._worker.recipe.steps - done) % period == 0 and done >= period // 2
 
     def _save(self, saved: Saved) -> None:
-        if saved.step == self._saved_step or self._stepper.failures_in_a_row:
+        if saved.step == self._saved_step:
             return
         self._saved_step = saved.step
         self._journal.read_losses(up_to=saved.step)

@@ -24,6 +24,7 @@ from abreast.plan import Plan
 
 TRIAL_SECONDS = 0.8
 MOST_STEPS = 15
+USUAL_FP32_ERROR = 1e-5
 INPUT_SECONDS, MOST_INPUT_IMAGES = 0.15, 256
 
 
@@ -41,8 +42,7 @@ class Prover:
             case TimeSteps(plan, images):
                 return self._time_steps(plan, images)
             case Compare(plan, truth, images):
-                found, true = self._results(plan, images), self._results(truth, images)
-                return tuple(map(_relative_error, found, true))
+                return self._compare(plan, truth, images)
             case TimeInput():
                 return self._time_input()
 
@@ -76,6 +76,18 @@ class Prover:
             [step.update + step.other for step in timed],
             [step.peers for step in timed],
         )
+
+    def _compare(self, plan: Plan, truth: Plan, images: int) -> tuple[float, ...]:
+        found, least = self._results(plan, images), 0.0
+        try:
+            true = self._results(truth, images)
+        except RuntimeError:
+            if truth.precision != "fp64":
+                raise
+            # The model insists on fp32 somewhere. The plain step stands in, good to its usual error.
+            self._worker.model.zero_grad()
+            true, least = self._results(truth.plainest("fp32"), images), USUAL_FP32_ERROR
+        return tuple(max(least, _relative_error(*pair)) for pair in zip(found, true, strict=True))
 
     def _compute(self, plan: Plan, images: int) -> tuple[Tensor, Tensor]:
         """The outputs and the gradient. Random layers stay on, since no plan may change their draws."""

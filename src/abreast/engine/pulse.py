@@ -90,12 +90,14 @@ class Watchdog:
         limit = limit or self._usual_limit(busy)
         if self._quiet < min(limit, STOPPED_LIMIT):
             return
-        if stopped := [place for place in busy if _is_stopped(self._processes[place])]:
+        if stopped := [place for place in busy if is_stopped(self._processes[place])]:
             raise self._alarm(stopped[0], "been stopped", "")
         if self._quiet >= limit:
-            stuck = [place for place in busy if not self._pulses.is_waiting(place)]
-            what = "made no progress" if stuck else "had no answer from the other replicas"
-            raise self._alarm((stuck or busy)[0], what, " If it is only slow, raise --stall-limit.")
+            remedy = " If it is only slow, raise --stall-limit."
+            if stuck := [place for place in busy if not self._pulses.is_waiting(place)]:
+                raise self._alarm(stuck[0], "made no progress", remedy)
+            alarm = self._alarm(busy[0], "had no answer from its device or the other replicas", remedy)
+            raise ReplicaError(str(alarm), None, "lost")
 
     def _usual_limit(self, busy: Sequence[int]) -> float:
         pausing = any(self._pulses.phase(place) in ("startup", "eval", "checkpoint") for place in busy)
@@ -109,7 +111,7 @@ class Watchdog:
         )
 
 
-def _is_stopped(pid: int) -> bool:
+def is_stopped(pid: int) -> bool:
     try:
         return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     except psutil.NoSuchProcess:  # its death is about to be reported

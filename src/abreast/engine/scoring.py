@@ -32,7 +32,7 @@ class Scorer:
         for outputs, targets, rows in self._outputs():
             tally += worker.task.tally(outputs, targets)
             images += len(rows)
-        sums = torch.cat([tally, tally.new_tensor([images])])
+        sums = torch.cat([tally.cpu(), torch.tensor([images])])
         worker.group.sum(sums)
         *totals, count = sums.tolist()
         return Scored(step, int(count), worker.task.metrics(totals, int(count))) if count else None

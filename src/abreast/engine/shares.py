@@ -11,8 +11,9 @@ HOPE = 0.98
 
 
 class Rebalancer:
-    def __init__(self, slices: int, replicas: int) -> None:
-        self.shares = equal_shares(slices, replicas)
+    def __init__(self, slices: int, replicas: int, expected_paces: Sequence[float] = ()) -> None:
+        known = len(expected_paces) == replicas
+        self.shares = balanced_shares(slices, expected_paces) if known else equal_shares(slices, replicas)
         self.paces: list[float] = []  # seconds an image
         self._proposal: Shares | None = None
 

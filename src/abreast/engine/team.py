@@ -9,9 +9,9 @@ import signal
 import time
 from typing import Self
 
-from abreast.engine.orders import Answer, Done, Listen, Meet, Order, Prepare, Venue, Wake, Work
+from abreast.engine.orders import Answer, Convene, Done, Listen, Meet, Order, Prepare, Venue, Wake, Work
 from abreast.engine.process import Inbox, ReplicaProcess
-from abreast.engine.pulse import Pulses, Watchdog
+from abreast.engine.pulse import LONG_LIMIT, STOPPED_LIMIT, Pulses, Watchdog, is_stopped
 from abreast.errors import InputError, ReplicaError, RunError
 from abreast.events import Listener, Note
 from abreast.plan import Pins, Plan, Seat
@@ -95,7 +95,10 @@ class Team:
                 )
                 return
             trouble += ", and they failed without peer-to-peer copies too"
-        raise RunError(f"The links between the devices failed a test: {trouble}. --replicas 1 needs no link.")
+        message = f"The links between the devices failed a test: {trouble}."
+        if not self._is_alone:  # a machine may have left just now
+            raise ReplicaError(f"{message} Between GPUs, NCCL_P2P_DISABLE=1 often helps.", None, "lost")
+        raise RunError(f"{message} --replicas 1 needs no link.")
 
     def ask_leader(self, order: Order[Answer], tell: Listener) -> Answer:
         return self._ask(self._replicas[:1], order, tell)[0]
@@ -141,15 +144,18 @@ class Team:
         for replica in asked:
             replica.send(order)
         answers: dict[int, Answer] = {}
+        waited = 0.0
         while len(answers) < len(asked):
             try:
                 replica, message = self._inbox.get(timeout=Watchdog.SECONDS)
             except queue.Empty:
-                if (seconds := seconds - Watchdog.SECONDS) <= 0:
+                if (waited := waited + Watchdog.SECONDS) >= seconds:
                     raise TimeoutError from None
+                busy = [replica.place for replica in asked if replica.place not in answers]
                 if self._watchdog:
-                    busy = [replica.place for replica in asked if replica.place not in answers]
                     self._watchdog.check(busy, self._pins.stall_limit)
+                else:
+                    self._check_start(busy, waited, patient=isinstance(order, Convene))
                 continue
             if replica not in self._replicas:
                 continue
@@ -164,6 +170,15 @@ class Team:
             else:
                 tell(message)
         return [answers[replica.place] for replica in asked]
+
+    def _check_start(self, busy: list[int], waited: float, patient: bool) -> None:
+        """Before they have seats, replicas have no pulse. Waiting for other machines has its own limit."""
+        stopped = [place for place in busy if waited >= STOPPED_LIMIT and is_stopped(self.pids[place])]
+        if stopped or (not patient and waited >= max(LONG_LIMIT, self._pins.stall_limit or 0)):
+            place, what = (
+                (stopped[0], "been stopped") if stopped else (busy[0], f"not answered for {waited:g} s")
+            )
+            raise ReplicaError(f"Replica {place} has {what}, in the phase `startup`.", place, "lost")
 
     def _cause_of(self, error: ReplicaError) -> ReplicaError:
         """When a replica dies, another's complaint of a lost connection may well arrive first."""

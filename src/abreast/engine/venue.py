@@ -57,8 +57,7 @@ class Stores:
         store = dist.PrefixStore("abreast", self.at(Venue(member.host, member.port, "")))
         hello = {"nonce": uuid.uuid4().hex, "sees": network.resolve(member.host), "says": introduction}
         name, roll = _call_the_roll(store, member, hello, deadline)
-        chosen = "GLOO_SOCKET_IFNAME" in os.environ or "NCCL_SOCKET_IFNAME" in os.environ
-        interface = "" if chosen else network.interface_towards([entry["sees"] for entry in roll])
+        interface = network.interface_towards([entry["sees"] for entry in roll])
         return Venue(member.host, member.port, interface, name), [entry["says"] for entry in roll]
 
     def _host(self, address: str, port: int, remedy: str) -> int:

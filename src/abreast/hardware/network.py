@@ -52,7 +52,10 @@ def is_loopback(address: str) -> bool:
 
 
 def is_this_machine(host: str) -> bool:
-    return bool(interface_with(resolve(host), interfaces()))
+    try:
+        return bool(interface_with(resolve(host), interfaces()))
+    except InputError:  # a scheduler may publish the name only once that machine is up
+        return False
 
 
 def listening_address(host: str) -> str:

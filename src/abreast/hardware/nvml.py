@@ -48,7 +48,10 @@ def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
 def _card(index: int, handles: dict[int, Any]) -> Card:
     handle = handles[index]
     others = {number: other for number, other in handles.items() if number != index}
-    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+    # The first version counts the driver's own reserve as used.
+    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2) or _ask(
+        nvml.nvmlDeviceGetMemoryInfo, handle
+    )
     rates = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
     reasons = _ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
     paths = {number: _path(handle, other) for number, other in others.items()}

@@ -1,7 +1,6 @@
 """What to do after a replica has failed: the same again, something safer, or give up."""
 
 import dataclasses
-from collections import Counter
 
 from abreast.errors import ReplicaError, RunError
 from abreast.plan import Plan
@@ -23,14 +22,14 @@ class Setbacks:
     def __init__(self) -> None:
         self._furthest = -1
         self._faults: list[ReplicaError] = []
-        self._losses: Counter[int] = Counter()
+        self._lost: set[int] = set()
 
     def after(
         self, fault: ReplicaError, step: int, plan: Plan | None, recipe: Recipe, least_slice: int
     ) -> Retreat:
         """`step` is the last that was reached. A slice may shrink down to `least_slice`."""
         if step > self._furthest:
-            self._furthest, self._faults, self._losses = step, [], Counter()
+            self._furthest, self._faults, self._lost = step, [], set()
         if plan and plan.compile and fault.kind != "lost":
             return Retreat(
                 "All replicas go on without compiling", dataclasses.replace(plan, compile=False), recipe
@@ -51,10 +50,11 @@ class Setbacks:
                 if "\n" not in str(first)
                 else str(first)
             )
-        self._losses[fault.rank] += fault.kind == "lost"
-        if plan and plan.replicas > 1 and self._losses[fault.rank] > 1:
-            self._losses.clear()
-            return Retreat("The others take over its slices", _without(plan, fault.rank), recipe)
+        if plan and plan.replicas > 1 and fault.kind == "lost" and fault.rank is not None:
+            if fault.rank in self._lost:
+                self._lost.clear()
+                return Retreat("The others take over its slices", _without(plan, fault.rank), recipe)
+            self._lost.add(fault.rank)
         return Retreat("Starting the replicas again", plan, recipe)
 
 

@@ -47,8 +47,8 @@ def slice_advice(
         else:
             effect = f"{wanted} cores work as {_count(slices, 'replica')}, which is slower than one each"
         remedies = [f"--batch-size {recipe.slice_size * wanted} --slice-size {recipe.slice_size}"]
-        if (smaller := recipe.batch_size // wanted) >= (2 if model.live_norm else 1):
-            remedies.insert(0, f"--slice-size {smaller}")
+        if recipe.batch_size // wanted >= (2 if model.live_norm else 1):
+            remedies.insert(0, f"--slice-size {-(-recipe.batch_size // wanted)}")
         advice.append(
             f"A batch of {recipe.batch_size} is {_count(len(recipe.slices), 'slice')}, so {effect}. "
             f"To use them all: {', or '.join(remedies)}."

@@ -124,13 +124,13 @@ class LiveTrials:
             self._team.seat(plan, self._tell)
             value, failure, lasting = json.loads(json.dumps(dataclasses.asdict(measure()))), "", True
         except ReplicaError as error:
-            if _name(plan) == _name(self._work.plan):
+            if _name(plan) == _name(self._work.plan) and not question.startswith("errors"):
                 raise
             self._team.restart()
-            self._prepared = False
+            self._prepared, where = False, "" if error.rank is None else f" on replica {error.rank}"
             value, failure, lasting = (
                 None,
-                f"it failed on replica {error.rank}: {error.gist}",
+                f"it failed{where}: {error.gist}",
                 error.kind == "error",
             )
         outcome = Outcome(time.monotonic() - began, value, failure)

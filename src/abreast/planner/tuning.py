@@ -50,6 +50,9 @@ class Tuner:
                 if decision := proposal if isinstance(proposal, Decision) else self._judge(proposal):
                     self.decisions.append(decision)
         self.decisions += self._tune_input(cost.first, cost.cached_seconds)
+        if len({gpu.name for gpu in self._draft.devices.gpus}) > 1:  # like devices differ only by chance
+            paces = zip(*self._trials.time(self.plan).paces, strict=True)
+            self.plan = dataclasses.replace(self.plan, paces=tuple(map(min, paces)))
 
     def _judge(self, candidate: Candidate) -> Decision | None:
         """None where an option stays on the strength of those that it was tried with."""

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,15 @@ class Checkpoint:
             return self.path.stem.endswith(_checksum(self.path))
         except OSError:
             return False
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[Path | None]:
+        """A sound copy, if one can be had: a run that is still going may prune the file at any moment."""
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Checkpoint(self.step, Path(folder, self.path.name))
+            with contextlib.suppress(OSError):
+                shutil.copyfile(self.path, copy.path)
+            yield copy.path if copy.is_sound() else None
 
 
 @contextlib.contextmanager

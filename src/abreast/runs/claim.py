@@ -37,6 +37,7 @@ class Claim:
         if self.held:
             with contextlib.suppress(OSError):  # on a full disk the lock holds all the same
                 os.pwrite(self._lock, self.token.encode(), 0)
+                os.fsync(self._lock)
             remove_partials(path)
 
     def holder(self) -> str:

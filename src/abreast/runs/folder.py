@@ -1,7 +1,9 @@
 """The run folder: its files, and its format version."""
 
+import contextlib
 import dataclasses
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from abreast import __version__
@@ -50,6 +52,7 @@ class PlanRecord(Plan):
     pins: Pins
     decisions: tuple[Decision, ...]
     machine: Machine
+    devices: int  # of its GPUs, or else of its cores, that the run could have used
     model: ModelSize
 
 
@@ -73,14 +76,17 @@ class Run:
     def plan(self) -> PlanRecord:
         return read_record(self.path / "plan.json", PlanRecord)
 
-    def weights(self, tell: Listener) -> Path:
+    @contextlib.contextmanager
+    def weights(self, tell: Listener) -> Iterator[Path]:
         """The finished model's, or else the newest checkpoint."""
         if (self.path / WEIGHTS).is_file():
-            return self.path / WEIGHTS
+            yield self.path / WEIGHTS
+            return
         if not (checkpoint := newest_sound(self.path, tell)):
             raise InputError(f"{self.path} has no {WEIGHTS}, and no checkpoint: it has saved no weights yet.")
         tell(Note(f"The run is not finished, so this is the model of step {checkpoint.step:,}."))
-        return checkpoint.path
+        with checkpoint.borrowed() as copy:
+            yield copy or checkpoint.path
 
 
 def holds_run(path: Path) -> bool:
