@@ -24,6 +24,8 @@ from helpers import (
     train_arguments,
     weights,
 )
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
 
 from abreast.ledger import PHASES
 from abreast.models.small import SmallNet
@@ -47,7 +49,14 @@ def test_train_reports_and_leaves_a_whole_run(finished):
         "checkpoints",
         ".lock",
     }
-    assert b"val/top1" in next(run.glob("*tfevents*")).read_bytes()
+    content, records = next(run.glob("*tfevents*")).read_bytes(), []
+    while content:
+        end = 12 + int.from_bytes(content[:8], "little")
+        assert int.from_bytes(content[end : end + 4], "little") == masked_crc32c(content[12:end])
+        records.append(Event.FromString(content[12:end]))
+        content = content[end + 4 :]
+    assert records[0].file_version == "brain.Event:2"
+    assert (records[-1].step, records[-1].summary.value[0].tag) == (40, "val/top1")
     SmallNet(3, (32, 32)).load_state_dict(weights(run), strict=True)
 
 

@@ -142,6 +142,8 @@ def test_each_validation_image_is_scored_once(count, replicas):
     result = train("data", "run", flags, env={"SPY": "spy"})
     scored = [number for call in spied("spy") if not call["training"] for number in call["images"]]
     assert sorted(scored) == [*range(count)]
+    # So whatever fits in training also fits in scoring.
+    assert max(len(call["images"]) for call in spied("spy")) == 4
     assert answer("eval", "run", "--replicas", 1) == {"images": count, "metrics": result["metrics"]}
 
 

@@ -22,9 +22,9 @@ from test_tables import seeded
 from abreast.data.decode import decode, raw_image
 from abreast.data.sources import downloads
 from abreast.data.sources.example import parse_example
-from abreast.data.sources.tfrecord import masked_crc
 from abreast.errors import InputError
 from abreast.events import Working
+from abreast.runs.checksums import masked_crc
 
 
 @functools.cache

@@ -96,6 +96,12 @@ def test_each_option_is_credited_with_its_own_gain_or_dropped_with_the_reason():
     ]
 
 
+def test_an_option_that_makes_way_for_a_better_one_is_not_listed():
+    plan, decisions = tuned(Recorded({"bf16": 1.3, "winograd": 2}), machine(2, bf16=True))
+    assert (plan.precision, plan.winograd) == ("fp32", True)
+    assert [name for name in decisions if decisions[name].taken] == ["Winograd", "loading from the cache"]
+
+
 def test_an_option_that_is_faster_but_wrong_is_dropped():
     plan, decisions = tuned(Recorded({"channels-last": 1.3, "winograd": 2}, wrong=["winograd"]))
     assert (plan.layout, plan.winograd) == ("channels-last", False)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from abreast.diagnosis.observed import Observed
+from abreast.diagnosis.processor import is_oversubscribed
 from abreast.planner import costs
 
 
@@ -39,6 +40,8 @@ def _step_seconds(run: Observed, devices: int, images_each: float) -> float:
     # With precomputed features, fewer images pass through the model than the steps use.
     images_each *= run.images / (steps * run.recipe.batch_size)
     compute = images_each * (min(run.paces.values()) + mean.copy / mean.images)
+    if is_oversubscribed(run):  # each is to have cores of its own
+        compute *= max(0.05, 1 - mean.queued / run.seconds)
     waiting = images_each * mean.input / mean.images
     if plan.on_gpus:  # a machine's loaders supply only so many images a second, however many GPUs ask
         here = min(devices, fabric.per_machine) / (plan.replicas / plan.machines)

@@ -20,6 +20,7 @@ class Candidate:
     # The share of the step that it could save at best, from the shares of update and exchange in it.
     could_save: Callable[[float, float], float] = lambda update, exchange: 1.0
     extra_seconds: float = 0.0  # that its trial is expected to take
+    provisional: bool = False
     removes: bool = False  # the best so far has the option, and this plan shows what it is worth
 
 
@@ -27,18 +28,21 @@ Option = Callable[[Plan, Pins, Draft], Iterator[Candidate | Decision]]
 
 
 def _usual(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
-    """What is faster on most machines, all at once: a short run may have no time for another trial."""
+    """What is faster on most machines, all at once: a short run may have no time for another trial.
+
+    It need only come out ahead. Each of its parts must then beat the noise, if there is time to settle that.
+    """
     ruled = choose_plan(pins, draft.machine, draft.devices, draft.model, 1)
     names = {
         ruled.precision: ruled.precision != plan.precision,
         "channels-last": ruled.layout != plan.layout,
         "Winograd": ruled.winograd != plan.winograd,
     }
-    if len(together := [name for name, differs in names.items() if differs]) > 1:
+    if together := [name for name, differs in names.items() if differs]:
         usual = dataclasses.replace(
             plan, precision=ruled.precision, layout=ruled.layout, winograd=ruled.winograd
         )
-        yield Candidate(" with ".join(together), usual)
+        yield Candidate(" with ".join(together), usual, least_gain=1.0, provisional=True)
 
 
 def _precision(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:

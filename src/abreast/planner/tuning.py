@@ -41,18 +41,28 @@ class Tuner:
         self._duels = 0
 
     def tune(self) -> None:
-        before = self._trials.spent
         self._trials.time(self.plan)
-        self._trial_seconds = self._trials.spent - before
+        self._trial_seconds = self._trials.spent
         cost = self._trials.input_cost(self.plan)
         for option in OPTIONS:
             for proposal in option(self.plan, self._pins, self._draft):
+                before = self.plan
                 if decision := proposal if isinstance(proposal, Decision) else self._judge(proposal):
-                    self.decisions.append(decision)
+                    self._record(decision, lost=_arithmetic(before) - _arithmetic(self.plan))
         self.decisions += self._tune_input(cost.first, cost.cached_seconds)
         if len({gpu.name for gpu in self._draft.devices.gpus}) > 1:  # like devices differ only by chance
             paces = zip(*self._trials.time(self.plan).paces, strict=True)
             self.plan = dataclasses.replace(self.plan, paces=tuple(map(min, paces)))
+
+    def _record(self, decision: Decision, lost: set[str]) -> None:
+        """It replaces what was said of its option, and of any that have had to make way."""
+        void = {decision.option, *lost}
+        self.decisions = [
+            earlier
+            for earlier in self.decisions
+            if earlier.option not in void and not (earlier.taken and lost & set(earlier.option.split()))
+        ]
+        self.decisions.append(decision)
 
     def _judge(self, candidate: Candidate) -> Decision | None:
         """None where an option stays on the strength of those that it was tried with."""
@@ -65,7 +75,7 @@ class Tuner:
         having, lacking = (self.plan, candidate.plan) if candidate.removes else (candidate.plan, self.plan)
         try:
             gain, noise, settled = self._duel(having, lacking, candidate.least_gain)
-            gains = gain >= max(candidate.least_gain, 1 + noise)
+            gains = gain > max(candidate.least_gain, 1 if candidate.provisional else 1 + noise)
             if candidate.removes and not gains and not settled:
                 return None
             if gains and having.compile:
@@ -113,8 +123,8 @@ class Tuner:
             if abs(gain - least_gain) > 2 * noise + DRIFT / attempt**2:
                 break
             # The first duel has the most at stake, and its outcome is remembered.
-            must_repeat = self._duels == attempt == 1 and gain < max(least_gain, 1 + noise)
-            if attempt < MOST_ATTEMPTS and not (must_repeat or self._affords(4 * self._trial_seconds)):
+            must_repeat = self._duels == attempt == 1 and gain <= least_gain
+            if attempt < MOST_ATTEMPTS and not (must_repeat or self._affords(3 * self._trial_seconds)):
                 return gain, noise, False
         return gain, noise, True
 
@@ -181,8 +191,9 @@ class Tuner:
         return [step * self._draft.images_to_load / slices + fixed for step in steps]
 
 
-def _arithmetic(plan: Plan) -> tuple[str, str, bool, bool]:
-    return plan.precision, plan.layout, plan.winograd, plan.compile
+def _arithmetic(plan: Plan) -> set[str]:
+    """The options that touch its numbers, by name."""
+    return {plan.precision, plan.layout, "Winograd" * plan.winograd, "compiling" * plan.compile} - {""}
 
 
 def _uncertainty(samples: Sequence[float]) -> float:

@@ -1,7 +1,6 @@
 """A run's checkpoints as files: whole or absent, each with the checksum of its bytes in its name."""
 
 import contextlib
-import functools
 import os
 import re
 import shutil
@@ -10,9 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import google_crc32c
-
 from abreast.events import Listener, Note
+from abreast.runs.checksums import file_crc
 from abreast.runs.files import flush_to_disk, partial_name
 
 FORMAT = 1
@@ -27,7 +25,7 @@ class Checkpoint:
 
     def is_sound(self) -> bool:
         try:
-            return self.path.stem.endswith(_checksum(self.path))
+            return self.path.stem.endswith(file_crc(self.path))
         except OSError:
             return False
 
@@ -51,7 +49,7 @@ def write_checkpoint(run: Path, step: int) -> Iterator[tuple[Path, dict[str, str
         yield partial, {"abreast_format": str(FORMAT), "step": str(step)}
         partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
         flush_to_disk(partial)
-        path = partial.replace(folder / f"step-{step:09}-{_checksum(partial)}.safetensors")
+        path = partial.replace(folder / f"step-{step:09}-{file_crc(partial)}.safetensors")
         flush_to_disk(folder)
     finally:
         partial.unlink(missing_ok=True)
@@ -94,9 +92,3 @@ def prune(run: Path, keep: int, spared_steps: Collection[int]) -> None:
         if checkpoint.step not in spared_steps:
             with contextlib.suppress(OSError):
                 checkpoint.path.unlink()
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb", buffering=0) as file:
-        chunks = iter(functools.partial(file.read, 2**18), b"")
-        return f"{functools.reduce(google_crc32c.extend, chunks, 0):08x}"

@@ -12,14 +12,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from abreast.events import Event, Listener, Progress, Scored, Started, Stepped, Working
+from abreast.runs.checksums import masked_crc
 from abreast.runs.records import DAMAGE, revive
 
 Kind = TypeVar("Kind", bound=Event)
 
-FLUSH_SECONDS = 10.0
 MOST_UNWRITTEN = 100_000
 MAX_LINE = 16 * 2**20
 
@@ -82,35 +82,39 @@ def _name(kind: type) -> str:
 
 
 class TensorBoardLog:
-    """Kept by a replica: tensorboardX imports torch, which the launcher does without."""
+    """Kept by a replica: tensorboardX imports torch, which the launcher does without.
+
+    It frames the records itself, because tensorboardX's writer makes the training wait for the disk.
+    """
 
     def __init__(self, run: Path) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-
-        self._writer = None
+        self._file: BinaryIO | None = None
         with contextlib.suppress(OSError):
-            self._writer = EventsWriter(str(run.absolute() / "events"))
-        self._flush_due = 0.0
+            self._file = (run / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}").open(
+                "ab", buffering=0
+            )
+        self._write(file_version="brain.Event:2")
 
     def __call__(self, event: Stepped | Scored) -> None:
-        from tensorboardX.proto.event_pb2 import Event as Record
-        from tensorboardX.summary import scalar
-
-        if not self._writer:
-            return
         if isinstance(event, Stepped):
             values = {"train/loss": event.loss, "train/lr": event.lr}
         else:
             values = {f"val/{name}": value for name, value in event.metrics.items()}
-        now = time.time()
-        with contextlib.suppress(OSError):
-            for tag, value in values.items():
-                self._writer.write_event(Record(wall_time=now, step=event.step, summary=scalar(tag, value)))
-            if now > self._flush_due:
-                self._flush_due = now + FLUSH_SECONDS
-                self._writer.flush()
+        self._write(
+            step=event.step, summary={"value": [{"tag": t, "simple_value": v} for t, v in values.items()]}
+        )
 
     def close(self) -> None:
-        if self._writer:
+        if self._file:
+            self._file.close()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event as Record
+
+        record = Record(wall_time=time.time(), **fields).SerializeToString()
+        length = len(record).to_bytes(8, "little")
+        if self._file:
             with contextlib.suppress(OSError):
-                self._writer.close()
+                self._file.write(
+                    b"".join(part + masked_crc(part).to_bytes(4, "little") for part in (length, record))
+                )

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import google_crc32c
-
 from abreast.data.decode import MAX_FILE_BYTES, raw_image, too_large
 from abreast.data.item import Item, Place
 from abreast.data.sources.columns import class_names, find_columns
@@ -19,6 +17,7 @@ from abreast.data.sources.reading import Reading
 from abreast.data.sources.table import Damaged, Row, Stored, Table, read_table
 from abreast.data.sources.text import encoding_of, lines_of
 from abreast.errors import InputError
+from abreast.runs.checksums import masked_crc
 
 _HEAD = struct.Struct("<QI")  # the payload's length, and that length's checksum
 _NUMBER = "image/class/label"
@@ -129,11 +128,6 @@ def _length_in(head: bytes) -> int | None:
         return None
     length, checksum = _HEAD.unpack(head)
     return length if masked_crc(head[:8]) == checksum else None
-
-
-def masked_crc(content: bytes) -> int:
-    crc: int = google_crc32c.value(content)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class _Inflated(io.RawIOBase):
