@@ -5,10 +5,11 @@ from pathlib import Path
 
 from abreast.api.drafting import draft
 from abreast.data.audit import Audit, audit
+from abreast.data.damage import holding_problems
 from abreast.engine import orders
 from abreast.engine.team import Team
 from abreast.errors import InputError
-from abreast.events import Event, Listener, Problem
+from abreast.events import Listener
 from abreast.hardware.cache_folder import cache_folder
 from abreast.plan import Pins
 from abreast.recipe import Choices
@@ -19,14 +20,7 @@ def inspect_data(choices: Choices, sheet: Path | None, tell: Listener) -> tuple[
     """What `train` would find with these choices, and where the contact sheet is."""
     if sheet and (sheet.exists() or not sheet.parent.is_dir()):
         raise InputError(f"--sheet must name a new file in a folder that exists, which {sheet} is not.")
-    problems: list[Problem] = []
-
-    def listen(event: Event) -> None:
-        if isinstance(event, Problem):
-            problems.append(event)
-        else:
-            tell(event)
-
+    listen, problems = holding_problems(tell)
     with Team(1) as team:
         work = draft(team, choices, Pins(devices="cpu"), listen, strict=False)
         found = audit(work.dataset, problems, work.machine.usable_cores, tell)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from abreast.api.drafting import look, select
-from abreast.data.damage import limit_damage
+from abreast.data.damage import holding_problems, limit_damage
 from abreast.data.dataset import Dataset, for_predicting, for_rescoring, for_scoring
 from abreast.data.sources.catalogue import lasting_name
 from abreast.engine import orders
 from abreast.engine.team import Team
 from abreast.errors import InputError
-from abreast.events import Event, Listener, Note, Problem, Scored
+from abreast.events import Listener, Note, Scored
 from abreast.hardware.machine import this_machine
 from abreast.plan import Pins
 from abreast.planner.choose import choose_plan, likely_replicas
@@ -94,14 +94,7 @@ def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> li
     """In the order given. An image that cannot be read is reported and left out."""
     run = open_run(path)
     dataset = for_predicting(images, run.classes)
-    problems: list[Problem] = []
-
-    def listen(event: Event) -> None:
-        if isinstance(event, Problem):
-            problems.append(event)
-        else:
-            tell(event)
-
+    listen, problems = holding_problems(tell)
     with run.weights(tell) as weights, _model_at_work(run, weights, dataset, pins, listen) as team:
         shares = team.ask_all(orders.Predict(), listen)
     answers = {row: answer for share in shares for row, answer in share.items()}

@@ -29,3 +29,9 @@ def limit_damage(tell: Listener, images: int) -> Listener:
         tell(event)
 
     return listen
+
+
+def holding_problems(tell: Listener) -> tuple[Listener, list[Problem]]:
+    """A listener that passes on all else, and the list in which it keeps the problems."""
+    problems: list[Problem] = []
+    return lambda event: problems.append(event) if isinstance(event, Problem) else tell(event), problems

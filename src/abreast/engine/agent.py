@@ -54,11 +54,8 @@ class _WorkerEndedError(Exception):
 class _Ring:
     """Each agent watches the next. torch's own notice a machine that comes, but not one that goes."""
 
-    def __init__(self, group: WorkerGroup) -> None:
-        assert group.store
-        assert group.group_rank is not None
-        assert group.group_world_size
-        self._store = group.store  # this round's
+    def __init__(self, group: Any) -> None:
+        self._store: dist.Store = group.store  # this round's
         self._own, self._next = (f"beats/{(group.group_rank + n) % group.group_world_size}" for n in (0, 1))
         self._beats, self._heard_at = 0, time.monotonic()
 
