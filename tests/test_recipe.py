@@ -81,7 +81,7 @@ def test_schedules(schedule, after_warm_up):
 
 def test_the_average_is_lent_to_the_model_and_taken_back():
     weight = torch.zeros(())
-    average = WeightAverage(lambda: [weight], 0.5)
+    average = WeightAverage(lambda: {"weight": weight}, 0.5)
     for step in (100, 101):
         weight += 4
         average.update(step)

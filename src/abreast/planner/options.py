@@ -91,6 +91,12 @@ def _fewer_replicas(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]
         yield Candidate(f"{count} replica{'s' * (count > 1)}", fewer, 1.05, could_save)
 
 
+def _fewer_replicas_first(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    """While the exchange is much of a step, it would hide what any other option gains."""
+    for candidate in _fewer_replicas(plan, pins, draft):
+        yield dataclasses.replace(candidate, could_save=lambda update, exchange: exchange * (exchange > 0.3))
+
+
 def _fewer_threads(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
     if not pins.threads and (half := plan.threads // 2):
         yield Candidate(f"{half} thread{'s' * (half > 1)}", dataclasses.replace(plan, threads=half), 1.05)
@@ -117,6 +123,7 @@ def _compile(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
 
 
 OPTIONS: tuple[Option, ...] = (
+    _fewer_replicas_first,
     _usual,
     _precision,
     _winograd,

@@ -114,7 +114,9 @@ class LiveTrials:
         return revive(kind, self._asked[question].value)
 
     def _try(self, question: str, plan: Plan, measure: Callable[[], Any]) -> Outcome:
-        self._tell(Working("trials, with the compiler" if plan.compile else "trials", len(self._asked) + 1))
+        self._tell(
+            Working("planning, compiler trial" if plan.compile else "planning, trial", len(self._asked) + 1)
+        )
         if not self._prepared:  # the weights and the first images are owed in any case
             self._team.prepare(self._work, self._tell)
             self._team.ask_all(orders.BeginTrials(self._images(self._work.plan)), self._tell)

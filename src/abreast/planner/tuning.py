@@ -38,7 +38,6 @@ class Tuner:
         self._pins, self._draft, self._trials = pins, draft, trials
         self.plan, self.decisions = start, list[Decision]()
         self._trial_seconds = 0.0  # what the next is expected to take
-        self._duels = 0
 
     def tune(self) -> None:
         self._trials.time(self.plan)
@@ -74,7 +73,7 @@ class Tuner:
             return None if candidate.removes else dropped(reason)
         having, lacking = (self.plan, candidate.plan) if candidate.removes else (candidate.plan, self.plan)
         try:
-            gain, noise, settled = self._duel(having, lacking, candidate.least_gain)
+            gain, noise, settled = self._duel(having, lacking, candidate)
             gains = gain > max(candidate.least_gain, 1 if candidate.provisional else 1 + noise)
             if candidate.removes and not gains and not settled:
                 return None
@@ -93,23 +92,24 @@ class Tuner:
         return dropped("slower" if gain < 1 - noise else "no clear gain", gain)
 
     def _not_worth_trying(self, candidate: Candidate) -> str:
-        timing, step = (
-            self._trials.time(self.plan),
-            self._typical_seconds(self.plan) / self._draft.recipe.steps,
-        )
+        timing = self._trials.time(self.plan)
+        step = self._typical_seconds(self.plan) / self._draft.recipe.steps
         update, exchange = (statistics.median(part) / step for part in (timing.update, timing.exchange))
         if candidate.could_save(update, exchange) <= 1 - 1 / candidate.least_gain:
             return "too little to gain"
-        # One option is tried whatever the time, or a large model would always get the plainest plan.
-        is_first = not self._duels and not candidate.extra_seconds
-        return "" if is_first or self._affords(self._trial_seconds + candidate.extra_seconds) else NO_TIME
+        # The usual bundle is tried whatever the time, or a large model would always get the plainest plan.
+        return (
+            ""
+            if candidate.provisional or self._affords(self._trial_seconds + candidate.extra_seconds)
+            else NO_TIME
+        )
 
-    def _duel(self, having: Plan, lacking: Plan, least_gain: float) -> tuple[float, float, bool]:
+    def _duel(self, having: Plan, lacking: Plan, candidate: Candidate) -> tuple[float, float, bool]:
         """The gain, how far noise could have moved it, and whether that is settled.
 
         Other programs can only slow a step down, so the fastest counts. A close call is repeated, in turns.
         """
-        self._duels += 1
+        least_gain = candidate.least_gain
         pooled = having.seats == lacking.seats and not having.on_gpus
         seconds: dict[Plan, list[float]] = {lacking: [], having: []}
         for attempt in range(1, MOST_ATTEMPTS + 1):
@@ -122,8 +122,8 @@ class Tuner:
             # A machine also drifts between trials, which no spread within one shows.
             if abs(gain - least_gain) > 2 * noise + DRIFT / attempt**2:
                 break
-            # The first duel has the most at stake, and its outcome is remembered.
-            must_repeat = self._duels == attempt == 1 and gain <= least_gain
+            # The usual bundle has the most at stake, and its outcome is remembered.
+            must_repeat = candidate.provisional and attempt == 1 and gain <= least_gain
             if attempt < MOST_ATTEMPTS and not (must_repeat or self._affords(3 * self._trial_seconds)):
                 return gain, noise, False
         return gain, noise, True
