@@ -32,7 +32,13 @@ def start(rows, replicas):
     """Seconds until the first step, and the peak of all processes' proportional memory in MB."""
     with tempfile.TemporaryDirectory() as folder:
         flags = [*make_view(Path(folder, "meta.db"), rows), "--model=smallnet", "--steps=100", "--json"]
-        flags += ["--devices=cpu", "--slice-size=64", "--batch-size=128", f"--replicas={replicas}"]
+        flags += [
+            "--no-tune",
+            "--devices=cpu",
+            "--slice-size=64",
+            "--batch-size=128",
+            f"--replicas={replicas}",
+        ]
         command = [sys.executable, "-m", "abreast", "train", "meta.db", *flags]
         environment = os.environ | {"ABREAST_CACHE": folder}
         process = psutil.Popen(

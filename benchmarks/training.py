@@ -56,6 +56,9 @@ def images_per_second(arguments: list[str], environment: dict[str, str]) -> floa
         )
     if result.returncode:
         raise SystemExit(result.stderr)
+    for line in result.stderr.splitlines():
+        if line.startswith("plan "):
+            print(line, file=sys.stderr)
     return json.loads(result.stdout)["images_per_second"]
 
 

@@ -102,6 +102,13 @@ def test_an_option_that_makes_way_for_a_better_one_is_not_listed():
     assert [name for name in decisions if decisions[name].taken] == ["Winograd", "loading from the cache"]
 
 
+@pytest.mark.parametrize(("seen", "stays"), [(0.97, True), (0.7, False)])
+def test_with_no_time_to_settle_it_the_usual_bundle_goes_only_if_plainly_slower(seen, stays):
+    trials = Recorded({"winograd": seen})
+    trials.spent = 8.0
+    assert tuned(trials, steps=5)[0].winograd == stays
+
+
 def test_an_option_that_is_faster_but_wrong_is_dropped():
     plan, decisions = tuned(Recorded({"channels-last": 1.3, "winograd": 2}, wrong=["winograd"]))
     assert (plan.layout, plan.winograd) == ("channels-last", False)

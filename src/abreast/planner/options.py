@@ -30,7 +30,8 @@ Option = Callable[[Plan, Pins, Draft], Iterator[Candidate | Decision]]
 def _usual(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
     """What is faster on most machines, all at once: a short run may have no time for another trial.
 
-    It need only come out ahead. Each of its parts must then beat the noise, if there is time to settle that.
+    Small slices understate it, and on a busy machine one step can hide the rest. So it stays unless it is
+    shown to be no faster. Each of its parts must then beat the noise, if there is time to settle that.
     """
     ruled = choose_plan(pins, draft.machine, draft.devices, draft.model, 1)
     names = {

@@ -19,6 +19,7 @@ from abreast.runs.records import revive
 Value = TypeVar("Value")
 
 TRIAL_OPERATIONS = 65e9  # in a step, for each core: about a second. Smaller slices misjudge the options
+RUN_IN_TRIAL_STEPS = 600  # a longer run can afford larger ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,7 @@ class LiveTrials:
                 max(f.first for f in found),
             )
 
-        return self._ask(f"time {_name(plan)} {attempt}", plan, Timing, measure)
+        return self._ask(f"time {_name(plan)} {self._images(plan)} {attempt}", plan, Timing, measure)
 
     def errors(self, plan: Plan, truth: Plan) -> Errors:
         def measure() -> Errors:
@@ -102,6 +103,7 @@ class LiveTrials:
         if plan.on_gpus or plan.compile:
             return size
         quick = TRIAL_OPERATIONS * self._work.plan.threads / max(1, self._draft.model.operations)
+        quick = max(quick, self._draft.images_to_load / self._work.plan.replicas / RUN_IN_TRIAL_STEPS)
         return min(size, max(2, round(quick)))
 
     def _ask(self, question: str, plan: Plan, kind: type[Value], measure: Callable[[], Any]) -> Value:

@@ -73,8 +73,11 @@ class Tuner:
             return None if candidate.removes else dropped(reason)
         having, lacking = (self.plan, candidate.plan) if candidate.removes else (candidate.plan, self.plan)
         try:
-            gain, noise, settled = self._duel(having, lacking, candidate)
-            gains = gain > max(candidate.least_gain, 1 if candidate.provisional else 1 + noise)
+            gain, noise, settled = self._duel(having, lacking, candidate.least_gain)
+            if candidate.provisional:
+                gains = gain > 1 or not settled
+            else:
+                gains = gain > max(candidate.least_gain, 1 + noise)
             if candidate.removes and not gains and not settled:
                 return None
             if gains and having.compile:
@@ -88,7 +91,7 @@ class Tuner:
         except TrialError as error:
             return None if candidate.removes else dropped(str(error))
         if gains:
-            return Decision(candidate.option, True, gain)
+            return Decision(candidate.option, True, gain if gain > 1 else None)
         return dropped("slower" if gain < 1 - noise else "no clear gain", gain)
 
     def _not_worth_trying(self, candidate: Candidate) -> str:
@@ -104,12 +107,11 @@ class Tuner:
             else NO_TIME
         )
 
-    def _duel(self, having: Plan, lacking: Plan, candidate: Candidate) -> tuple[float, float, bool]:
+    def _duel(self, having: Plan, lacking: Plan, least_gain: float) -> tuple[float, float, bool]:
         """The gain, how far noise could have moved it, and whether that is settled.
 
         Other programs can only slow a step down, so the fastest counts. A close call is repeated, in turns.
         """
-        least_gain = candidate.least_gain
         pooled = having.seats == lacking.seats and not having.on_gpus
         seconds: dict[Plan, list[float]] = {lacking: [], having: []}
         for attempt in range(1, MOST_ATTEMPTS + 1):
@@ -122,9 +124,7 @@ class Tuner:
             # A machine also drifts between trials, which no spread within one shows.
             if abs(gain - least_gain) > 2 * noise + DRIFT / attempt**2:
                 break
-            # The usual bundle has the most at stake, and its outcome is remembered.
-            must_repeat = candidate.provisional and attempt == 1 and gain <= least_gain
-            if attempt < MOST_ATTEMPTS and not (must_repeat or self._affords(3 * self._trial_seconds)):
+            if attempt < MOST_ATTEMPTS and not self._affords(3 * self._trial_seconds):
                 return gain, noise, False
         return gain, noise, True
 
