@@ -13,7 +13,7 @@ class Listing:
         self.said = []
         self.selection = select({"data": str(data)} | choices)
         self.dataset = for_training(self.selection, holdout, self.said.append)
-        self.classes = self.dataset.classes
+        self.classes = self.dataset.outputs.classes
 
     @property
     def train(self):

@@ -23,12 +23,12 @@ def read(data="data", val="", holdout=None, said=None):
     dataset = for_training(Selection(data=data, val=val), holdout, (said if said is not None else []).append)
     sides = (
         {
-            Path(dataset.index.name(row)).name: dataset.classes[dataset.targets.array[row]]
+            Path(dataset.index.name(row)).name: dataset.outputs.classes[dataset.targets.array[row]]
             for row in side.array
         }
         for side in (dataset.train, dataset.val)
     )
-    return dataset.classes, *sides
+    return dataset.outputs.classes, *sides
 
 
 def test_splits_are_matched_by_name_and_hidden_files_ignored():

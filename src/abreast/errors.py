@@ -20,18 +20,23 @@ class RunError(Exception):
 class ReplicaError(RunError):
     """One replica failed, and fresh ones may do better."""
 
-    def __init__(self, message: str, rank: int | None, kind: Literal["lost", "error", "memory"]) -> None:
-        """A replica is `lost` if it died or hung, or its device did. No rank means that none is to blame."""
-        super().__init__(message, rank, kind)
-        self.rank, self.kind = rank, kind
+    def __init__(
+        self, message: str, rank: int | None, kind: Literal["lost", "error", "memory"], remedy: str = ""
+    ) -> None:
+        """A replica is `lost` if it died or hung, or its device did. No rank means that none is to blame.
+
+        The `remedy` is for the user, and is left unsaid where the run can help itself.
+        """
+        super().__init__(message, rank, kind, remedy)
+        self.message, self.rank, self.kind, self.remedy = message, rank, kind, remedy
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return f"{self.message} {self.remedy}" if self.remedy else self.message
 
     @property
     def gist(self) -> str:
         """In one line: a traceback's is the one that names the exception."""
-        lines = str(self).removeprefix(f"Replica {self.rank} failed.").strip().splitlines()
+        lines = self.message.removeprefix(f"Replica {self.rank} failed.").strip().splitlines()
         return next((line for line in lines if not line.startswith(("Traceback", " "))), lines[0])[:300]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from abreast.ledger import Books, Ledger
+from abreast.outputs import Outputs
 from abreast.plan import Decision, Plan, Shares
 from abreast.recipe import Recipe
 
@@ -19,10 +20,11 @@ class Note:
 
 @dataclass(frozen=True)
 class Problem:
-    """An image that is left out."""
+    """An image that is left out, or something about its boxes."""
 
     path: str
     reason: str
+    kind: str = "damaged"  # or "unlabelled"; or "boxes", and then the image is still used
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Started:
     run: str
     recipe: Recipe
     plan: Plan
-    classes: int
+    outputs: Outputs
+    source: str  # "stored", or a renderer's form
     train_images: int
     val_images: int
     step: int  # above 0 when it resumes; what was logged of later steps is then void

@@ -33,6 +33,9 @@ class Loading:
     cpu: float = 0.0
     reads: float = 0.0  # counts of images
     decodes: float = 0.0
+    frames: float = 0.0  # that the machine's renderers have drawn, and their seconds for those
+    render: float = 0.0
+    render_cpu: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)

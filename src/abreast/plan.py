@@ -12,10 +12,18 @@ from abreast.settings import setting
 
 Shares = tuple[int, ...]  # how many of a step's slices each replica computes
 
+_GPU_LIST = r"cuda:[0-9]{1,4}(,(cuda:)?[0-9]{1,4})*"
+
 
 def _devices(value: Any) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4}(,(cuda:)?[0-9]{1,4})*)?", str(value)):
+    if not re.fullmatch(f"auto|cpu|cuda|{_GPU_LIST}", str(value)):
         raise ValueError("auto, cpu, cuda, or a list such as cuda:0,1")
+    return str(value)
+
+
+def _gpus(value: Any) -> str:
+    if not re.fullmatch(_GPU_LIST, str(value)):
+        raise ValueError("a list such as cuda:1 or cuda:2,3")
     return str(value)
 
 
@@ -68,6 +76,13 @@ class Pins(Habits):
     exact: bool | None = setting(
         s.switch, "", "the same bytes on any number of replicas, at a cost in speed", None
     )
+    renderers: int | None = setting(s.whole(1, 256), "N", "processes that draw a live source's frames", None)
+    render_devices: str | None = setting(
+        _gpus, "cuda:N,M", "GPUs for them, which training leaves alone", None
+    )
+    renderer_memory: int | None = setting(
+        s.byte_size, "SIZE", "at which one is restarted; else once it doubles", None
+    )
     port: int = setting(s.whole(0, 65535), "N", "loopback port where replicas meet; else a free one", 0)
 
     def over(self, others: dict[str, Any]) -> "Pins":
@@ -108,6 +123,7 @@ class Plan:
     cache: bool = True
     resident: bool = False
     scorer: str = ""  # the device that scores beside the training, if one does
+    renderers: int = 0  # on each machine
 
     @property
     def replicas(self) -> int:
@@ -165,7 +181,19 @@ def longest_share(shares: Shares, paces: Sequence[float]) -> float:
     return max(share * pace for share, pace in zip(shares, paces, strict=True))
 
 
-def dealt(shares: Shares, rank: int) -> list[int]:
-    """The numbers of a replica's slices. Each is dealt one in turn, until it has its share."""
-    takers = (r for turn in range(max(shares)) for r, share in enumerate(shares) if turn < share)
-    return list(itertools.compress(itertools.count(), (taker == rank for taker in takers)))
+def dealt(shares: Shares, rank: int, costs: Sequence[float] | None = None) -> list[int]:
+    """The numbers of a replica's slices. Each is dealt one in turn, until it has its share.
+
+    Where their `costs` differ, the dearest that is left goes to whoever has least so far for its share.
+    """
+    if costs is None:
+        takers = (r for turn in range(max(shares)) for r, share in enumerate(shares) if turn < share)
+        return list(itertools.compress(itertools.count(), (taker == rank for taker in takers)))
+    hands: list[list[int]] = [[] for _ in shares]
+    loads = [0.0] * len(shares)
+    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
+        wanting = (r for r, share in enumerate(shares) if len(hands[r]) < share)
+        taker = min(wanting, key=lambda r: (loads[r] + costs[number]) / shares[r])
+        hands[taker].append(number)
+        loads[taker] += costs[number]
+    return sorted(hands[rank])

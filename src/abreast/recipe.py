@@ -11,6 +11,13 @@ from abreast.settings import Setting, setting
 
 Size = tuple[int, int]  # height, width
 
+# Each task's metrics that can pick the best checkpoint, the usual one first, with the sign of an improvement.
+METRICS = {
+    "classify": {"top1": 1, "top5": 1},
+    "regress": {"relative_mae": -1, "mae": -1, "rmse": -1},
+    "detect": {"map": 1, "map50": 1},
+}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Selection:
@@ -29,36 +36,68 @@ class Selection:
     )
     image_root: str = setting(s.text, "DIR", "what its paths are relative to; else found near the table", "")
 
+    task: str = setting(
+        s.one_of(*METRICS), "|".join(METRICS), "what the model learns; else as the data is", ""
+    )
+    targets: tuple[str, ...] = setting(s.names, "A,B", "the columns or keys to regress; else all numbers", ())
+    angles: tuple[str, ...] = setting(s.names, "A,B", "the targets that wrap round", ())
+    angle_unit: str = setting(
+        s.one_of("auto", "degrees", "radians"), "auto|degrees|radians", "auto is radians if all fit", "auto"
+    )
+    label_map: str = setting(s.text, "FILE", "names for the classes in records; else the .pbtxt there", "")
+    box_frame: str = setting(
+        s.one_of("auto", "upright", "stored"),
+        "auto|upright|stored",
+        "whether boxes were drawn after EXIF rotation, or before",
+        "auto",
+    )
+
+    classes: tuple[str, ...] = setting(s.names, "A,B", "a renderer's classes, if some are rare", ())
+    val_frames: int = setting(s.whole(1, 10**6), "N", "a renderer's first frames, to validate on", 256)
+    frames: str = setting(s.text, "FILE", "a run's copy of those frames, in place of new ones", "")
+
+    @property
+    def wanted_task(self) -> str:
+        """Empty if it is left to the data."""
+        return self.task or ("regress" if self.targets or self.angles else "")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(Selection):
     """Fields without a default here get one from the data and the model (see `tasks.defaults`)."""
 
     holdout: float = setting(s.below_one, "SHARE", "share held out where there is no validation split")
-    task: str = setting(s.one_of("classify"), "classify", "what the model learns", "classify")
 
-    model: str = setting(s.text, "NAME", "a timm model, cifarnet, lenet, smallnet, or file.py:function")
+    model: str = setting(s.text, "NAME", "a timm model, a detector, cifarnet, lenet, or file.py:function")
+    backbone: str = setting(s.text, "NAME", "the timm model inside a detector", "")
     pretrained: bool = setting(s.switch, "", "start from the model's published weights, where it has any")
     freeze: str = setting(
         s.text, "backbone|PATTERN", "all but the classifier, or layers such as conv1,layer[12]", ""
     )
+    freeze_norm: bool = setting(s.switch, "", "keep every batch norm as it was pretrained", False)
 
     image_size: Size = setting(s.height_and_width, "N|HxW", "the model's input size")
     mean: tuple[float, ...] = setting(s.three_numbers, "R,G,B", "subtracted from pixels scaled to 0-1")
     std: tuple[float, ...] = setting(s.three_positives, "R,G,B", "what pixels are then divided by")
     interpolation: str = setting(s.one_of("bilinear", "bicubic"), "bilinear|bicubic", "resizing filter")
-    fit: str = setting(s.one_of("crop", "squash"), "crop|squash", "how an unaugmented image gets its shape")
+    fit: str = setting(
+        s.one_of("crop", "squash", "keep"), "crop|squash|keep", "how an image gets its shape, or keeps it"
+    )
     centre: float = setting(s.up_to_one, "SHARE", "share of each side that an unaugmented image keeps")
 
     augment: str = setting(
-        s.one_of("crop", "shift", "none"), "crop|shift|none", "random crops, or small shifts"
+        s.one_of("crop", "shift", "zoom", "none"), "crop|shift|zoom|none", "how training images are moved"
     )
     min_crop: float = setting(s.up_to_one, "SHARE", "smallest share of the area that a random crop keeps")
     flip: bool = setting(s.switch, "", "mirror half of the training images")
+    jitter: float = setting(s.below_one, "SHARE", "most change to brightness, contrast and tint", 0.0)
+    reuse: int = setting(s.whole(1, 1000), "K", "times that each of a renderer's frames is trained on", 1)
     views: int = setting(s.whole(0, 1000), "K", "fixed augmented views of each image; 0 draws fresh ones")
     mixup: float = setting(s.not_negative, "ALPHA", "blend pairs of images; 0 is off", 0.0)
     cutmix: float = setting(s.not_negative, "ALPHA", "paste a patch of one image into another; 0 is off", 0.0)
     label_smoothing: float = setting(s.below_one, "SHARE", "share of a label spread over all classes", 0.1)
+    loss: str = setting(s.one_of("l2", "l1", "huber"), "l2|l1|huber", "of a regression", "huber")
+    target_weights: str = setting(s.weights, "A=W,B=W", "how much each target counts in it; else 1", "")
 
     batch_size: int = setting(s.whole(1, 2**20), "N", "images a step, over all devices together")
     slice_size: int = setting(s.whole(1, 2**20), "N", "most images that pass through the model together")
@@ -81,7 +120,11 @@ class Recipe(Selection):
     ema: float = setting(
         s.below_one, "DECAY", "score and save a moving average of the weights; 0 is off", 0.0
     )
-    metric: str = setting(s.one_of("top1", "top5"), "top1|top5", "what makes a checkpoint the best", "top1")
+    metric: str = setting(
+        s.one_of(*itertools.chain(*METRICS.values())),
+        "NAME",
+        "what makes a checkpoint the best, such as top1",
+    )
     patience: int = setting(
         s.whole(0, 10**6), "N", "stop after so many scorings with no new best, and keep the best; 0 is off", 0
     )
@@ -93,8 +136,43 @@ class Recipe(Selection):
                 f"A slice of {self.slice_size} is larger than the batch of {self.batch_size}, which is the "
                 "total over all devices. Lower --slice-size or raise --batch-size."
             )
-        if self.views and (self.mixup or self.cutmix):
-            raise InputError("Mixup and cutmix need fresh images, not fixed views. Add --views 0.")
+        mixed, boxes = self.mixup or self.cutmix, self.task == "detect"
+        conflicts = {
+            "Mixup and cutmix need fresh images, not fixed views. Add --views 0.": mixed and self.views,
+            "Mixup and cutmix are for --task classify.": mixed and self.task != "classify",
+            "--target-weights is for --task regress.": self.target_weights and self.task != "regress",
+            "--backbone is for --task detect. Name the model with --model.": self.backbone and not boxes,
+            "--fit keep and --augment zoom are for --task detect.": (
+                (self.fit == "keep" or self.augment == "zoom") and not boxes
+            ),
+            "A detector is scored on whole images: leave out --fit crop and --centre.": (
+                boxes and (self.fit == "crop" or self.centre < 1)
+            ),
+            "--reuse is for a renderer. Stored images come again in every epoch.": (
+                self.reuse > 1 and not self.frames
+            ),
+            "A renderer's frames do not come back, so they have no --views. Try --reuse.": (
+                self.views and self.frames
+            ),
+            f"--metric must be one of {', '.join(METRICS.get(self.task, ()))} for --task {self.task}.": (
+                self.metric not in METRICS.get(self.task, ())
+            ),
+        }
+        if message := next(filter(conflicts.get, conflicts), None):
+            raise InputError(message)
+
+    def merit(self, metrics: dict[str, float]) -> float:
+        """Higher is better."""
+        return METRICS[self.task][self.metric] * metrics[self.metric]
+
+    @property
+    def can_be_resident(self) -> bool:
+        return self.task != "detect" and not self.frames
+
+    @property
+    def crops(self) -> bool:
+        """Whether training cuts its own window out of each image, rather than taking it as it is scored."""
+        return self.augment == "crop" or self.task == "detect"
 
     @property
     def slices(self) -> list[slice]:
@@ -105,12 +183,15 @@ class Recipe(Selection):
 
     @property
     def scoring_chunk(self) -> int:
-        """Images that are scored together: no more than are known to fit."""
-        return min(self.slice_size, 128)
+        """Images that are scored together: no more than are known to fit, and all of one shape."""
+        return 1 if self.fit == "keep" else min(self.slice_size, 128)
 
 
 # Checked values for some of the settings below: what a user has asked for.
 Choices = dict[str, Any]
+
+# The settings that name a file of which a run keeps a copy, and the copy's name.
+KEPT = {"rows": "rows.sqlite", "frames": "frames.tar"}
 
 SELECTION_SETTINGS = s.settings_of(Selection)
 RECIPE_SETTINGS = s.settings_of(Recipe) | {
@@ -129,6 +210,7 @@ def override(base: Choices, changes: Choices) -> Choices:
             raise InputError("Give the length of the run as --steps or as --epochs, not both.")
     if "steps" in changes or "epochs" in changes:
         base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
-    if changes.keys() & {"data", "val", "query", "val_query"}:  # kept rows answer only the old question
-        base = {name: value for name, value in base.items() if name != "rows"}
+    # What a run has kept answers only the old question.
+    if changes.keys() & {"data", "val", "query", "val_query", "val_frames"}:
+        base = {name: value for name, value in base.items() if name not in KEPT}
     return base | changes

@@ -131,3 +131,25 @@ def byte_size(value: Any) -> int:
     if not match:
         raise ValueError("a size such as 500MB or 8GB")
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def names(value: Any) -> tuple[str, ...]:
+    parts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+        raise ValueError("names with commas between them")
+    found = tuple(filter(None, map(str.strip, parts)))
+    if len(set(found)) < len(found):
+        raise ValueError("names that all differ")
+    return found
+
+
+def weights(value: Any) -> str:
+    """As text, in one spelling, so that a recipe stays a flat list."""
+    try:
+        pairs = (part.rpartition("=") for part in names(value))
+        found = {name.strip(): not_negative(weight) for name, _, weight in pairs}
+    except ValueError:
+        found = {"": 0.0}
+    if "" in found:
+        raise ValueError("names with weights of 0 or more, such as x=1,yaw=2")
+    return ",".join(f"{name}={weight}" for name, weight in found.items())

@@ -3,58 +3,96 @@
 import dataclasses
 import os
 
+from abreast.data.cache import CacheShare, share_cache
 from abreast.data.dataset import Dataset, for_training
+from abreast.data.live.opening import with_frames
+from abreast.data.resolution import cache_demand
 from abreast.data.sources.catalogue import lasting_name
 from abreast.data.sources.sql import with_rows
 from abreast.data.survey import survey
 from abreast.data.user_code import absolute_reference, is_reference
 from abreast.engine import orders
 from abreast.engine.team import Team
+from abreast.errors import InputError
 from abreast.events import Listener
 from abreast.hardware.machine import Machine, this_machine
 from abreast.models.facts import ModelFacts, ModelSpec
+from abreast.outputs import Outputs
 from abreast.plan import Pins
-from abreast.planner.devices import select_devices, without_full_gpus
+from abreast.planner.devices import render_gpus, usable_devices
 from abreast.planner.draft import Draft
 from abreast.planner.slicing import default_slice_size
 from abreast.recipe import SELECTION_SETTINGS, Choices, Recipe, Selection
-from abreast.tasks.defaults import with_defaults, with_model
+from abreast.settings import flag
+from abreast.tasks.defaults import target_weights, with_defaults, with_model
 
 
-def draft(team: Team, choices: Choices, pins: Pins, tell: Listener, *, strict: bool = True) -> Draft:
-    """The team imports torch while the data is being listed."""
-    selection = select(choices)
+def draft(
+    team: Team,
+    choices: Choices,
+    pins: Pins,
+    tell: Listener,
+    *,
+    strict: bool = True,
+    outputs: Outputs | None = None,
+) -> Draft:
+    """The team imports torch while the data is being listed. `outputs` are those of a run that goes on."""
+    drawing = render_gpus(pins, find_machine(team, pins, tell)) if pins.render_devices else ()
+    selection = with_frames(select(choices), team.studio, choices.get("seed", 0), drawing, tell)
+    if not selection.frames:
+        _refuse_render_flags(selection, pins)
     dataset = for_training(selection, choices.get("holdout"), tell, strict=strict)
-    data = survey(dataset)
-    choices = with_model(lasting(choices | dataclasses.asdict(selection)), data)
-    machine, model = look(team, pins, choices, dataset, tell)
-    devices = without_full_gpus(select_devices(pins.devices, machine), ":" in pins.devices, model, tell)
+    if outputs and outputs.names == dataset.outputs.names:  # the scale of its targets must stay as it was
+        dataset = dataclasses.replace(dataset, outputs=outputs)
+    data = survey(dataset, selection.frames)
+    choices = with_model(lasting(choices | vars(selection) | {"task": dataset.index.task}), data)
+    machine, model = find_machine(team, pins, tell), describe(team, choices, dataset, tell)
+    devices = usable_devices(pins, machine, model, tell)
     choices = with_defaults(choices | {"holdout": dataset.holdout}, data, model)
+    if choices.get("freeze_norm"):
+        model = dataclasses.replace(model, live_norm=False, needs_pairs=False)
     choices.setdefault("slice_size", default_slice_size(choices["batch_size"], model, devices))
-    return Draft(Recipe(**choices), dataset, data, model, machine, devices)
+    recipe = Recipe(**choices)
+    target_weights(recipe.target_weights, dataset.outputs.names)
+    return Draft(recipe, dataset, data, model, machine, devices)
 
 
 def select(choices: Choices) -> Selection:
     return with_rows(Selection(**{name: choices[name] for name in SELECTION_SETTINGS if name in choices}))
 
 
-def look(
-    team: Team, pins: Pins, choices: Choices, dataset: Dataset, tell: Listener
-) -> tuple[Machine, ModelFacts]:
-    gpus = () if pins.devices == "cpu" else team.ask_leader(orders.FindGpus(), tell)
-    machine = dataclasses.replace(this_machine(), gpus=gpus)
-    spec = ModelSpec(
-        choices["model"], len(dataset.classes), choices.get("image_size"), freeze=choices.get("freeze", "")
+def find_machine(team: Team, pins: Pins, tell: Listener) -> Machine:
+    needs_gpus = pins.devices != "cpu" or pins.render_devices
+    return dataclasses.replace(
+        this_machine(), gpus=team.ask_leader(orders.FindGpus(), tell) if needs_gpus else ()
     )
+
+
+def describe(team: Team, choices: Choices, dataset: Dataset, tell: Listener) -> ModelFacts:
+    given = {name: choices[name] for name in ("freeze", "task", "backbone") if name in choices}
+    spec = ModelSpec(choices["model"], dataset.outputs.width, choices.get("image_size"), **given)
     # One answer would do, but this way all import the model's library at the same time.
-    return machine, team.ask_all(orders.Describe(spec), tell)[0]
+    return team.ask_all(orders.Describe(spec), tell)[0]
+
+
+def shared_cache(draft: Draft, pins: Pins, tell: Listener) -> CacheShare | None:
+    return share_cache(
+        len(draft.dataset.index), cache_demand(draft.recipe, draft.data), pins.cache_size, tell
+    )
+
+
+def _refuse_render_flags(selection: Selection, pins: Pins) -> None:
+    given = vars(pins) | {"classes": selection.classes}
+    for name in ("renderers", "render_devices", "renderer_memory", "classes"):
+        if given[name]:
+            raise InputError(f"{flag(name)} is for a renderer, as in scene.py:render, and DATA is none.")
 
 
 def lasting(choices: Choices) -> Choices:
     """A stored recipe must work from any folder, and must hold no password."""
     names = {key: lasting_name(choices[key]) for key in ("data", "val") if choices.get(key)}
-    if choices.get("image_root"):
-        names["image_root"] = os.path.abspath(os.path.expanduser(choices["image_root"]))
+    paths = (key for key in ("image_root", "label_map", "frames") if choices.get(key))
+    names |= {key: os.path.abspath(os.path.expanduser(choices[key])) for key in paths}
     if is_reference(choices.get("model", "")):
         names["model"] = absolute_reference(choices["model"])
     return choices | names

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from abreast.api.drafting import draft
+from abreast.api.drafting import draft, shared_cache
 from abreast.api.miniature import Miniatures
 from abreast.api.planning import make_plan, ruled_plan, with_winners
-from abreast.data.cache import share_cache
-from abreast.data.resolution import cache_demand
 from abreast.diagnosis.finding import Finding, flags_text
 from abreast.diagnosis.observed import Observed
 from abreast.diagnosis.suspect import LEAST_GAIN
@@ -62,10 +60,7 @@ def why_recipe(
     """Of a run that has not been made, from a miniature of it."""
     with _drafted(choices, pins, tell) as (team, work):
         pins = with_winners(pins, work, tell)
-        cache = share_cache(
-            len(work.dataset.index), cache_demand(work.recipe, work.data), pins.cache_size, tell
-        )
-        plan = make_plan(team, pins, work, cache, tell).plan
+        plan = make_plan(team, pins, work, shared_cache(work, pins, tell), tell).plan
         miniatures = Miniatures(team, work, None, tell)
         first = miniatures.run("finding the pace", plan, pins, min(2, work.recipe.steps), cold=True)
         steps = miniatures.steps_for(work.recipe.batch_size / first.accounted.images_per_second)
@@ -136,6 +131,7 @@ def _with_settings(run: Observed, work: Draft, settings: dict[str, Any]) -> tupl
     kept |= {"replicas": was.replicas, "threads": None if "replicas" in settings else was.threads}
     kept |= {"exchange": None if was.exchange in ("none", "in-order") else was.exchange}
     kept |= {"cache_size": was.pins.cache_size if was.cache else 0, "loader_threads": was.loader_threads}
+    kept |= {"renderers": was.renderers or None}
     pins = dataclasses.replace(was.pins, **kept | read_all(settings, PIN_SETTINGS))
     # A miniature is too short to spend its first seconds finding the shares.
     return dataclasses.replace(ruled_plan(pins, work), scorer=was.scorer, paces=(*run.paces.values(),)), pins

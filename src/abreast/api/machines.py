@@ -18,7 +18,9 @@ from abreast.hardware.membership import Membership
 from abreast.plan import Pins, Plan, Seat
 from abreast.planner.choose import choose_exchange, choose_plan, with_resident_data
 from abreast.planner.draft import Draft
+from abreast.planner.rendering import with_renderers
 from abreast.planner.slicing import default_slice_size
+from abreast.recipe import KEPT
 from abreast.runs.claim import Claim
 from abreast.runs.records import DAMAGE, revive
 
@@ -69,6 +71,10 @@ def agree(
     tell: Listener,
 ) -> Agreed:
     """`own` is this machine's digest of the data, its fixed slice size, and its newest step."""
+    if draft.data.opening and not draft.data.opening.is_replayable:
+        raise InputError(
+            "Several machines can share only a renderer that can be replayed: `def render(index, rng)`."
+        )
     if draft.devices.gpus and member.siblings > 1:
         gpu = draft.devices.gpus[member.sibling % draft.devices.count]
         draft = dataclasses.replace(draft, devices=dataclasses.replace(draft.devices, gpus=(gpu,), count=1))
@@ -104,7 +110,9 @@ def agree(
         for seat in (local if number == member.rank else other.plan).seats[: counts[number]]
     )
     plan = dataclasses.replace(
-        with_resident_data(local, pins, draft),
+        with_renderers(with_resident_data(local, pins, draft), pins, draft),
+        # A machine's renderers draw only its own slices, and must know beforehand which those are.
+        rebalance=local.rebalance and not recipe.frames,
         seats=seats,
         exchange=choose_exchange(pins, local.on_gpus, len(seats)),
         spare_bytes=min(other.plan.spare_bytes for other in everyone),
@@ -116,7 +124,7 @@ def _introduce(
     member: Membership, draft: Draft, pins: Pins, claim: Claim, data: str, slice_size: int | None, step: int
 ) -> Introduction:
     recipe = json.loads(json.dumps(dataclasses.asdict(draft.recipe)))
-    for name in (*LOCATIONS, "rows", "slice_size"):
+    for name in (*LOCATIONS, *KEPT, "slice_size"):
         del recipe[name]
     if is_reference(recipe["model"]):
         recipe["model"] = recipe["model"].rpartition("/")[2]

@@ -68,8 +68,9 @@ class Miniatures:
             demand = cache_demand(recipe, data)
             size, folder = round(budget * scale) if cramped else pins.cache_size, Path(empty)
             cache = share_cache(len(dataset.index), demand, size, listen, folder if cold or cramped else None)
-            self._team.prepare(orders.Work(plan, recipe, dataset, cache if plan.cache else None), listen)
-            results = self._team.ask_all(orders.Train(Path(run), habits, time.time()), listen)
+            work = orders.Work(plan, recipe, dataset, cache if plan.cache else None)
+            self._team.prepare(work, listen)
+            results = self._team.train(work, orders.Train(Path(run), habits, time.time()), listen, trial=True)
         self.spans = {result.rank: result.spans for result in results}
         return Observed(
             whole.recipe, Planned(plan).record(pins, whole), results[0].accounted, data.train_images

@@ -12,6 +12,7 @@ from abreast.plan import Decision, Pins, Plan
 from abreast.planner.choose import choose_plan, with_resident_data, with_scorer
 from abreast.planner.draft import Draft
 from abreast.planner.memory import Memory
+from abreast.planner.rendering import with_renderers
 from abreast.planner.trials import LiveTrials
 from abreast.planner.tuning import Tuner, plainest
 from abreast.runs.checkpoints import Checkpoint
@@ -64,7 +65,7 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
 
 def ruled_plan(pins: Pins, draft: Draft) -> Plan:
     plan = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
-    return with_scorer(with_resident_data(plan, pins, draft), pins, draft)
+    return _completed(plan, pins, draft)
 
 
 def make_plan(
@@ -94,5 +95,12 @@ def make_plan(
             team, dataclasses.replace(pins, precision=ruled.precision), draft, cache, tell, resumed
         )
     plan = dataclasses.replace(tuner.plan, compile=tuner.plan.compile or ruled.compile)
-    plan = with_scorer(with_resident_data(plan, pins, draft), pins, draft)
-    return Planned(plan, tuple(tuner.decisions), trials.seconds)
+    return Planned(
+        _completed(plan, pins, draft, tuner.images_per_second), tuple(tuner.decisions), trials.seconds
+    )
+
+
+def _completed(plan: Plan, pins: Pins, draft: Draft, images_per_second: float | None = None) -> Plan:
+    """With the parts that follow from the rest."""
+    plan = with_renderers(with_resident_data(plan, pins, draft), pins, draft, images_per_second)
+    return with_scorer(plan, pins, draft)

@@ -5,19 +5,26 @@ import hashlib
 from pathlib import Path
 
 from abreast.api.drafting import lasting
+from abreast.data.live.opening import changed_frames
+from abreast.data.live.studio import Studio
 from abreast.data.manifest import Manifest
 from abreast.errors import InputError
 from abreast.events import Finished, Listener, Note
 from abreast.plan import HABIT_SETTINGS, Pins
 from abreast.planner.choose import quick_precision
 from abreast.planner.draft import Draft
-from abreast.recipe import Choices, steps_in
+from abreast.recipe import KEPT, Choices, steps_in
 from abreast.runs.claim import Claim, default_paths, unwritable
 from abreast.runs.folder import WEIGHTS, Run, open_run
 from abreast.runs.logs import last_event
 
 MANIFEST = "data.safetensors"
-LOCATIONS = ("data", "val", "image_root")  # may differ if the images are the same: they may have been moved
+LOCATIONS = (
+    "data",
+    "val",
+    "image_root",
+    "label_map",
+)  # may differ if the images are the same: they may have moved
 
 
 def asked_digest(choices: Choices) -> str:
@@ -62,7 +69,9 @@ def stored_choices(run: Run, given: Choices) -> Choices:
     stored = dataclasses.asdict(run.recipe)
     # The very command that made it needs no comparing, though the data may have overruled its --holdout.
     given = {} if given and asked_digest(given) == run.header.asked else lasting(given)
-    given.pop("rows", None)
+    given = {name: value for name, value in given.items() if name not in KEPT}
+    if run.recipe.backbone and given.get("model") == run.recipe.backbone:
+        del given["model"]
     if "epochs" in given:
         given["steps"] = steps_in(given.pop("epochs"), run.header.train_images, run.recipe.batch_size)
     movable = () if run.recipe.rows or result_of(run) else LOCATIONS
@@ -83,7 +92,7 @@ def stored_choices(run: Run, given: Choices) -> Choices:
 def stored_pins(run: Run, pins: Pins) -> Pins:
     """Those that are no matter of devices stand for whatever the command leaves unset."""
     plan = run.plan()
-    names = [*HABIT_SETTINGS, "exact", "bf16_gradients", "cache_size", "stall_limit"]
+    names = [*HABIT_SETTINGS, "exact", "bf16_gradients", "cache_size", "stall_limit", "renderer_memory"]
     pins = pins.over({name: getattr(plan.pins, name) for name in names})
     arithmetic = {"precision": plan.precision, "layout": plan.layout, "winograd": plan.winograd}
     return pins.over(arithmetic if pins.exact else {"precision": plan.pins.precision})
@@ -104,10 +113,12 @@ def with_stored_precision(run: Run, pins: Pins, draft: Draft, tell: Listener) ->
 
 
 def check_data(run: Run, draft: Draft, manifest: Manifest, accept: bool, tell: Listener) -> None:
-    if changed := set(run.classes) ^ set(draft.dataset.classes):
+    if (was := run.outputs.names) != (now := draft.dataset.outputs.names):
+        changed = ", ".join(map(repr, sorted(set(was) ^ set(now))[:8]))
         raise InputError(
-            f"The classes have changed since {run.path} began: {', '.join(map(repr, sorted(changed)[:8]))} "
-            "came or went, so its model does not fit. Restore the data, or name another folder with --run."
+            f"The {'classes' if run.outputs.classes else 'targets'} have changed since {run.path} began: "
+            f"{f'{changed} came or went' if changed else 'they come in another order'}, so its model does "
+            "not fit. Restore the data, or name another folder with --run."
         )
     if accept and not (run.path / MANIFEST).exists():
         return
@@ -118,6 +129,27 @@ def check_data(run: Run, draft: Draft, manifest: Manifest, accept: bool, tell: L
                 "--accept-changed-data."
             )
         tell(Note(f"The data has changed, so the order of the images does too: {changes}."))
+
+
+def check_renderer(draft: Draft, studio: Studio, must_match: bool, tell: Listener) -> None:
+    """Says whether a run from a renderer could be made again."""
+    if not (opening := draft.data.opening):
+        return
+    name, differing = draft.recipe.data, changed_frames(Path(draft.recipe.frames), studio, tell)
+    if not opening.is_replayable:
+        tell(Note(f"A {opening.form} is not replayable: another run, or a resume, may see other frames."))
+    elif differing == "targets" and must_match:
+        raise InputError(
+            f"{name} gives other targets than when the run began. Restore it, or go on with "
+            "--accept-changed-data."
+        )
+    elif differing:
+        tell(
+            Note(
+                f"{name} gives other {differing} when it is asked for a frame again, so this run is not "
+                "replayable. All that varies should come from `index` and `rng`."
+            )
+        )
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:

@@ -6,14 +6,13 @@ import signal
 import time
 
 from abreast.api.beside import BesideScorer
+from abreast.api.drafting import shared_cache
 from abreast.api.machines import Agreed
 from abreast.api.planning import Planned, make_plan
 from abreast.api.resuming import write_manifest
 from abreast.api.stopping import saving_before_leaving
-from abreast.data.cache import share_cache
 from abreast.data.damage import limit_damage
 from abreast.data.manifest import Manifest
-from abreast.data.resolution import cache_demand
 from abreast.engine import orders
 from abreast.engine.team import Team
 from abreast.errors import InputError, ReplicaError, StoppedError
@@ -54,9 +53,8 @@ class Supervisor:
         data = self._draft.data
         self._listeners: list[Listener] = [limit_damage(log, data.train_images + data.val_images)]
         if claim.held:
-            self._listeners.append(Retention(claim.path, self._draft.recipe.metric, self._pins.keep))
-        demand = cache_demand(self._draft.recipe, data)
-        self._cache = share_cache(len(self._draft.dataset.index), demand, self._pins.cache_size, log)
+            self._listeners.append(Retention(claim.path, self._draft.recipe, self._pins.keep))
+        self._cache = shared_cache(self._draft, self._pins, log)
         self._beside: BesideScorer | None = None
         self._reached, self._has_begun = 0, False
 
@@ -119,14 +117,15 @@ class Supervisor:
         if plan.scorer and not self._beside:
             self._beside = BesideScorer(work, draft, path, self._tell)
             self._listeners.append(self._beside)
-        sizes = len(draft.dataset.classes), draft.data.train_images, draft.data.val_images
+        source_form = draft.data.opening.form if draft.data.opening else "stored"
+        sizes = draft.dataset.outputs, source_form, draft.data.train_images, draft.data.val_images
         self._tell(
             Started(
                 str(path), draft.recipe, plan, *sizes, step, self._planned.decisions, self._planned.seconds
             )
         )
         order = orders.Train(path if self._claim.held else None, self._pins, self._brief.began, step)
-        return self._team.ask_all(order, self._tell)
+        return self._team.train(work, order, self._tell)
 
     def _write_folder(self, planned: Planned) -> None:
         """Not before the data, the model and its weights have all proved sound."""
@@ -145,7 +144,7 @@ class Supervisor:
                 dataclasses.replace(self._pins, precision=own.precision, layout=own.layout), draft
             )
             write_run(
-                path, draft.recipe, record, draft.dataset.classes, draft.data.train_images, self._brief.asked
+                path, draft.recipe, record, draft.dataset.outputs, draft.data.train_images, self._brief.asked
             )
         self._has_begun = True
         self._log.write_to(path)
@@ -161,7 +160,7 @@ class Supervisor:
         self._planned = dataclasses.replace(planned, plan=retreat.plan) if planned and retreat.plan else None
         self._draft = dataclasses.replace(self._draft, recipe=retreat.recipe)
         said = str(fault) if fault.kind == "lost" else f"Replica {fault.rank} failed: {fault.gist}"
-        self._tell(Note(f"{said.partition(' Try --slice-size')[0].rstrip('.')}. {retreat.how}."))
+        self._tell(Note(f"{said.rstrip('.')}. {retreat.how}."))
         self._checkpoint = newest_sound(path, self._tell, set_aside=True)
 
     def _write_timeline(self, results: list[orders.Trained]) -> None:

@@ -55,8 +55,9 @@ def train(
             pins = own_part(pins, member, this_machine())
 
         with Team(likely_replicas(pins, this_machine()), pins) as team:
-            work, own_pins = draft(team, choices, pins, log), pins
+            work, own_pins = draft(team, choices, pins, log, outputs=stored.outputs if stored else None), pins
             manifest = Manifest.of(work.dataset)
+            resuming.check_renderer(work, team.studio, bool(stored) and not accept_changed_data, log)
             if stored:
                 resuming.check_data(stored, work, manifest, accept_changed_data, log)
                 pins = resuming.with_stored_precision(stored, pins, work, log)
@@ -96,7 +97,7 @@ def _advise(work: Draft, pins: Pins, tell: Listener) -> None:
     recipe, images = work.recipe, work.data.train_images
     for text in slice_advice(recipe, work.model, work.devices, pins.replicas):
         tell(Note(text))
-    if (unseen := images - recipe.steps * recipe.batch_size) > 0:
+    if (unseen := images - recipe.steps * recipe.batch_size) > 0 and not recipe.frames:
         tell(
             Note(
                 f"The run is shorter than one epoch: {unseen:,} of {images:,} training images are never used."

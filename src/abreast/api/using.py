@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from abreast.api.drafting import look, select
+from abreast.api.drafting import describe, find_machine, select
 from abreast.data.damage import holding_problems, limit_damage
 from abreast.data.dataset import Dataset, for_predicting, for_rescoring, for_scoring
+from abreast.data.live.opening import with_frames
+from abreast.data.live.studio import Studio
 from abreast.data.sources.catalogue import lasting_name
 from abreast.engine import orders
 from abreast.engine.team import Team
@@ -18,7 +20,7 @@ from abreast.events import Listener, Note, Scored
 from abreast.hardware.machine import this_machine
 from abreast.plan import Pins
 from abreast.planner.choose import choose_plan, likely_replicas
-from abreast.planner.devices import select_devices, without_full_gpus
+from abreast.planner.devices import usable_devices
 from abreast.recipe import Choices
 from abreast.runs.checkpoints import checkpoints
 from abreast.runs.claim import is_claimed
@@ -32,7 +34,7 @@ def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored
     """On the data that `choices` selects. Without any, on the images that the run itself was validated on."""
     run = open_run(path)
     with run.weights(tell) as weights:
-        dataset = _labelled(run, choices, tell)
+        dataset = _labelled(run, choices, pins, tell)
         tell = limit_damage(tell, len(dataset.val.array))
         with _model_at_work(run, weights, dataset, pins, tell) as team:
             return _score(team, orders.Score(run.recipe.steps), tell)
@@ -46,7 +48,7 @@ def follow(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Iterator
     ):
         time.sleep(POLL_SECONDS)
     run, last = open_run(path), 0
-    dataset = _labelled(run, choices, tell)
+    dataset = _labelled(run, choices, pins, tell)
     tell = limit_damage(tell, len(dataset.val.array))
     with contextlib.ExitStack() as stack:
         team = None
@@ -72,28 +74,38 @@ def _score(team: Team, order: orders.Score, tell: Listener) -> Scored:
     return scored
 
 
-def _labelled(run: Run, choices: Choices, tell: Listener) -> Dataset:
+def _labelled(run: Run, choices: Choices, pins: Pins, tell: Listener) -> Dataset:
     recipe, path = run.recipe, run.path
     if "data" in choices:
         # Other tables for the same model are likely to name their columns as its own did.
-        selection = select(
-            {"image_column": recipe.image_column, "label_column": recipe.label_column} | choices
-        )
-        dataset = for_scoring(selection, run.classes, tell)
+        alike = {
+            name: getattr(recipe, name)
+            for name in ("image_column", "label_column", "task", "targets", "angles")
+        }
+        with contextlib.closing(Studio(pins)) as studio:
+            selection = with_frames(select(alike | choices), studio, recipe.seed + 1, (), tell)
+        dataset = for_scoring(selection, run.outputs, tell)
         same = (lasting_name(selection.data), selection.query) == (recipe.data, recipe.query)
         if same and not dataset.index.splits.any():
             tell(Note(f"The run trained on most of these images. `abreast eval {path}` scores the others."))
     elif choices:
         raise InputError("Name the data that these flags are about: abreast eval RUN DATA.")
     else:
-        dataset = for_rescoring(recipe, run.classes, tell)
+        dataset = for_rescoring(recipe, run.outputs, tell)
     return dataset
 
 
-def predict(path: Path, images: Sequence[str], pins: Pins, tell: Listener) -> list[dict[str, Any]]:
-    """In the order given. An image that cannot be read is reported and left out."""
+def predict(
+    path: Path, images: Sequence[str], pins: Pins, tell: Listener, *, for_boxes: str = ""
+) -> list[dict[str, Any]]:
+    """In the order given. An image that cannot be read is reported and left out.
+
+    `for_boxes` names something that the caller wants, and that only a detector can give.
+    """
     run = open_run(path)
-    dataset = for_predicting(images, run.classes)
+    if for_boxes and run.recipe.task != "detect":
+        raise InputError(f"{for_boxes} is for a detector, and {path} was trained to {run.recipe.task}.")
+    dataset = for_predicting(images, run.recipe.task, run.outputs, tell)
     listen, problems = holding_problems(tell)
     with run.weights(tell) as weights, _model_at_work(run, weights, dataset, pins, listen) as team:
         shares = team.ask_all(orders.Predict(), listen)
@@ -111,8 +123,8 @@ def _model_at_work(run: Run, weights: Path, dataset: Dataset, pins: Pins, tell: 
     chunks = -(-len(dataset.val.array) // run.recipe.scoring_chunk)
     pins = dataclasses.replace(pins, precision="fp32")
     with Team(min(chunks, likely_replicas(pins, this_machine())), pins) as team:
-        machine, model = look(team, pins, dataclasses.asdict(run.recipe), dataset, tell)
-        devices = without_full_gpus(select_devices(pins.devices, machine), ":" in pins.devices, model, tell)
+        machine, model = find_machine(team, pins, tell), describe(team, vars(run.recipe), dataset, tell)
+        devices = usable_devices(pins, machine, model, tell)
         plan = choose_plan(pins, machine, devices, model, chunks)
         team.prepare(orders.Work(plan, run.recipe, dataset, weights=weights), tell)
         yield team

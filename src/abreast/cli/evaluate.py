@@ -9,7 +9,8 @@ from abreast.cli.flags import SCORING_PINS, Parser, given, pins, print_json
 from abreast.errors import InputError
 from abreast.recipe import SELECTION_SETTINGS
 from abreast.report.display import Display, display, stderr_console
-from abreast.report.text import metrics_text
+from abreast.report.scores import metric_table, metrics_text
+from abreast.report.text import printable
 
 
 def add_flags(parser: Parser) -> None:
@@ -17,7 +18,16 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("data", nargs="?", metavar="DATA", help="else the run's own validation images")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it is written")
     parser.add_json()
-    names = ("query", "image_column", "label_column", "split_column", "image_root")
+    names = (
+        "query",
+        "image_column",
+        "label_column",
+        "split_column",
+        "image_root",
+        "label_map",
+        "box_frame",
+        "val_frames",
+    )
     parser.add_settings("data: which images", {name: SELECTION_SETTINGS[name] for name in names})
     parser.add_settings("plan: where and how", SCORING_PINS)
 
@@ -31,7 +41,8 @@ def run(values: argparse.Namespace) -> None:
     if values.json:
         print_json({"images": scored.images, "metrics": scored.metrics})
     else:
-        print(f"{metrics_text(scored.metrics)} on {scored.images:,} images")
+        lines = [f"{metrics_text(scored.metrics)} on {scored.images:,} images", *metric_table(scored.metrics)]
+        print(*map(printable, filter(None, lines)), sep="\n")
 
 
 def _follow(values: argparse.Namespace) -> None:
@@ -43,7 +54,9 @@ def _follow(values: argparse.Namespace) -> None:
             tell(scored)
         else:
             print(
-                f"step {scored.step:,}: {metrics_text(scored.metrics)} on {scored.images:,} images",
+                printable(
+                    f"step {scored.step:,}: {metrics_text(scored.metrics)} on {scored.images:,} images"
+                ),
                 flush=True,
             )
     if not scores:

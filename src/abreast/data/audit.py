@@ -11,6 +11,7 @@ from abreast.data.dataset import Dataset
 from abreast.data.decode import UnreadableError, decode, upright_size
 from abreast.data.item import Split
 from abreast.events import Listener, Problem, Working
+from abreast.outputs import Quantity
 
 _CHUNK = 64
 
@@ -25,8 +26,11 @@ class Copy:
 @dataclass(frozen=True)
 class Audit:
     images: int  # usable, in all splits
+    task: str
     classes: tuple[str, ...]
-    counts: dict[str, dict[str, int]]  # by split, then by class
+    targets: tuple[Quantity, ...]
+    splits: dict[str, int]  # images in each
+    counts: dict[str, dict[str, int]]  # by split, then by name: of images, or of values or boxes
     sizes: dict[str, tuple[int, int]]  # height and width of the smallest, the median and the largest
     problems: list[Problem]
     duplicates: list[list[Copy]]  # the same bytes in several splits, or under several labels
@@ -60,9 +64,14 @@ def audit(dataset: Dataset, known: list[Problem], threads: int, tell: Listener) 
     if dataset.holdout:
         splits[dataset.val.array] = Split.VAL
     rows = np.flatnonzero(facts[:, 1])
-    counts: dict[str, dict[str, int]] = defaultdict(dict)
+    owners, labels = rows, index.labels[rows]
+    if index.task != "classify":
+        records = index.records[np.isin(index.records[:, 0], rows) & ~np.isnan(index.records[:, 2])]
+        owners, labels = records[:, :2].astype(np.int64).T
+    images = {Split(split).name.lower(): n for split, n in sorted(Counter(splits[rows].tolist()).items())}
+    counts: dict[str, dict[str, int]] = {split: {} for split in images}
     for (split, label), count in sorted(
-        Counter(zip(splits[rows].tolist(), index.labels[rows].tolist(), strict=True)).items()
+        Counter(zip(splits[owners].tolist(), labels.tolist(), strict=True)).items()
     ):
         counts[Split(split).name.lower()][index.label_names[label]] = count
 
@@ -75,8 +84,8 @@ def audit(dataset: Dataset, known: list[Problem], threads: int, tell: Listener) 
     hashes, repeats = np.unique(facts[rows, 0], return_counts=True)
     twins: dict[int, list[Copy]] = defaultdict(list)
     for row in rows[np.isin(facts[rows, 0], hashes[repeats > 1])]:
-        twins[facts[row, 0]].append(
-            Copy(index.name(row), Split(splits[row]).name.lower(), index.label_names[index.labels[row]])
-        )
+        label = index.label_names[index.labels[row]] if index.task == "classify" else ""
+        twins[facts[row, 0]].append(Copy(index.name(row), Split(splits[row]).name.lower(), label))
     duplicates = [copies for copies in twins.values() if len({(c.split, c.label) for c in copies}) > 1]
-    return Audit(len(rows), dataset.classes, dict(counts), sizes, problems, duplicates)
+    classes, targets = dataset.outputs.classes, dataset.outputs.quantities
+    return Audit(len(rows), index.task, classes, targets, images, counts, sizes, problems, duplicates)

@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 
 from abreast.data.decode import Pixels
 from abreast.data.draws import Floats, Ints
+from abreast.data.shapes import shown_size
 from abreast.recipe import Recipe, Size
 
 _CROP_TRIES = 10
 _STRETCH = math.log(4 / 3)
 
-DRAWS = {"none": 3, "shift": 3, "crop": 3 + 2 * _CROP_TRIES}  # mirror, down, across, then a crop's shapes
+# Mirror, down, across, and then the window's shapes.
+DRAWS = {"none": 3, "shift": 3, "zoom": 5, "crop": 3 + 2 * _CROP_TRIES}
+JITTER_DRAWS = 5  # brightness, contrast, and a tint for each channel
 
 
 def resize(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
@@ -30,6 +33,10 @@ def resize(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
 def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
     """The unaugmented image: its middle, at the model's size."""
     height, width = pixels.shape[:2]
+    if recipe.fit == "keep":
+        return np.ascontiguousarray(
+            resize(pixels, shown_size(height, width, recipe), recipe.interpolation).numpy()
+        )
     if (height, width) == recipe.image_size and recipe.centre == 1:
         return pixels
     scales = [side / wanted for side, wanted in zip((height, width), recipe.image_size, strict=True)]
@@ -43,11 +50,11 @@ def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
     return np.ascontiguousarray(resize(middle, recipe.image_size, recipe.interpolation).numpy())
 
 
-def crop_boxes(sizes: Ints, draws: Floats, recipe: Recipe) -> Ints:
+def crop_boxes(sizes: Ints, draws: Floats, recipe: Recipe, aspect: float | None = None) -> Ints:
     """Top, left, height and width of random crops: the first of ten tries that fits its image."""
     shares, stretches = np.split(draws[:, 3:], 2, axis=1)
     areas = sizes.prod(1, keepdims=True) * (recipe.min_crop + (1 - recipe.min_crop) * shares)
-    aspects = np.exp((2 * stretches - 1) * _STRETCH) * recipe.image_size[1] / recipe.image_size[0]
+    aspects = np.exp((2 * stretches - 1) * _STRETCH) * (aspect or recipe.image_size[1] / recipe.image_size[0])
     tries = np.stack([np.sqrt(areas / aspects), np.sqrt(areas * aspects)], axis=2)
     first = (tries.round() <= sizes[:, None]).all(2).argmax(1)
     shapes = tries[np.arange(len(sizes)), first]
@@ -65,7 +72,7 @@ def random_crops(images: Sequence[Pixels], draws: Floats, recipe: Recipe) -> tor
         batch, images, boxes, mirrored(draws, recipe), strict=True
     ):
         crop = resize(image[top : top + rows, left : left + columns], recipe.image_size, recipe.interpolation)
-        out.copy_(_mirror(crop[None])[0] if mirror else crop)
+        out.copy_(mirror_batch(crop[None])[0] if mirror else crop)
     return batch
 
 
@@ -90,7 +97,7 @@ def random_shifts(batch: Pixels, draws: Floats, recipe: Recipe) -> torch.Tensor:
         windows = sliding_window_view(padded, (height, 3 * width), axis=(1, 2))
         batch = windows[np.arange(count), tops, 3 * lefts].reshape(batch.shape)
     chosen = mirrored(draws, recipe)
-    batch[chosen] = _mirror(torch.from_numpy(batch[chosen])).numpy()
+    batch[chosen] = mirror_batch(torch.from_numpy(batch[chosen])).numpy()
     return torch.from_numpy(batch)
 
 
@@ -98,6 +105,19 @@ def mirrored(draws: Floats, recipe: Recipe) -> NDArray[np.bool_]:
     return draws[:, 0] < (0.5 if recipe.flip else 0)
 
 
-def _mirror(batch: torch.Tensor) -> torch.Tensor:
+def jitter_factors(draws: Floats, recipe: Recipe) -> torch.Tensor:
+    """For each image and channel: what its pixels are multiplied by, and what is then added."""
+    changes = recipe.jitter * (2 * draws - 1)
+    gain, contrast = (1 + changes[:, :1]) * (1 + changes[:, 2:] / 4), 1 + changes[:, 1:2]
+    return torch.from_numpy(np.stack([gain * contrast, gain * (1 - contrast) * 127.5], axis=1)).float()
+
+
+def jittered(batch: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """On any device. Factors are repeated along a row, since a loop over three channels is not vectorised."""
+    scale, shift = factors.repeat(1, 1, batch.shape[2]).chunk(2, dim=1)
+    return (batch.flatten(2) * scale).add_(shift).round_().clamp_(0, 255).to(torch.uint8).view(batch.shape)
+
+
+def mirror_batch(batch: torch.Tensor) -> torch.Tensor:
     # Seen as channels-last, this takes a vectorised kernel.
     return batch.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)

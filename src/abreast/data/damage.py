@@ -21,7 +21,7 @@ def limit_damage(tell: Listener, images: int) -> Listener:
     seen: set[str] = set()
 
     def listen(event: Event) -> None:
-        if isinstance(event, Problem):
+        if isinstance(event, Problem) and event.kind == "damaged":
             if event.path in seen:
                 return
             seen.add(event.path)

@@ -1,27 +1,27 @@
 """An index, divided into what is trained on and what is scored, with labels turned into targets."""
 
+import bisect
 import dataclasses
-import itertools
 import os
-import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from abreast.data.damage import check_damage
-from abreast.data.draws import Ints, Purpose, uniforms
+from abreast.data.boxes import settle_boxes
+from abreast.data.damage import holding_problems
+from abreast.data.draws import Floats, Ints, Purpose, uniforms
 from abreast.data.index import Index
-from abreast.data.item import Item, Place, Split
+from abreast.data.item import Boxes, Item, Place, Split, task_of
 from abreast.data.layout import is_image
+from abreast.data.listing import usable_items
+from abreast.data.meanings import are_measurements, find_outputs, targets_for
 from abreast.data.passwords import without_passwords
-from abreast.data.sources.catalogue import read_source
 from abreast.data.sources.folder import file_paths
-from abreast.data.sources.reading import Reading
 from abreast.errors import InputError
-from abreast.events import Event, Listener, Note, Problem, Working
+from abreast.events import Listener, Note
 from abreast.hardware.shared_memory import SharedArray
+from abreast.outputs import Outputs
 from abreast.recipe import Recipe, Selection
 
 DEFAULT_HOLDOUT = 0.2
@@ -31,37 +31,46 @@ ENOUGH_TO_SCORE = 10_000  # the default holdout of a large data set stops growin
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     index: Index
-    classes: tuple[str, ...]
-    targets: SharedArray  # for each row of the index, its place in `classes`, or -1
+    outputs: Outputs
+    # Each row's place in the classes or -1; or each row's values; or each box's place in the classes.
+    targets: SharedArray
     train: SharedArray  # rows of the index
     val: SharedArray
     holdout: float = 0.0
 
+    def boxes(self, row: int) -> Floats:
+        """A line for each: left, top, right, bottom, class, and whether it is a crowd."""
+        records = self.index.records
+        # numpy's own search would first copy the whole column.
+        start, stop = (bisect.bisect_left(records[:, 0], edge) for edge in (row, row + 1))
+        own, classes = records[start:stop], self.targets.array[start:stop]
+        return np.column_stack([own[:, 2:6], classes, own[:, 6]])[classes >= 0]
+
 
 def for_training(
-    selection: Selection, holdout: float | None, tell: Listener, *, strict: bool = True
+    selection: Selection,
+    holdout: float | None,
+    tell: Listener,
+    *,
+    strict: bool = True,
+    outputs: Outputs | None = None,
 ) -> Dataset:
     """Validates on `val`; else on DATA's validation split; else on its test split; else on a holdout.
 
-    Unless it is `strict`, no amount of damage is too much.
+    Unless it is `strict`, no amount of damage is too much. `outputs` are those of a model that exists.
     """
-    data = without_passwords(selection.data)
-    items = _usable(selection, "data", tell, strict)
-    if selection.val:
-        items = itertools.chain(
-            (item for item in items if item.split <= Split.TRAIN),
-            _as_validation(_usable(selection, "val", tell, strict)),
-        )
-    index = Index(items)
+    listen, problems = holding_problems(tell)
+    index = Index(_both_sides(selection, listen, strict))
+    if not selection.wanted_task and are_measurements(index):
+        tell(Note("The labels are numbers with fractions, so they are regressed. --task classify says no."))
+        as_numbers = dataclasses.replace(selection, task="regress")
+        return for_training(as_numbers, holdout, tell, strict=strict, outputs=outputs)
+    for problem in problems:
+        tell(problem)
     train = np.flatnonzero(index.splits <= Split.TRAIN)
     if not len(train):
+        data = without_passwords(selection.data)
         raise InputError(f"{data} has a validation or test split, but no training split. Add a train split.")
-    classes = _in_order([index.label_names[label] for label in np.unique(index.labels[train])], tell)
-    if len(classes) < 2:
-        raise InputError(
-            f"{data} has only one class to train on, {classes[0]!r}. A classifier needs at least two: "
-            "give a folder that has one subfolder for each class, or a table with a column of labels."
-        )
     scored = _scoring_rows(index)
     if len(scored):
         holdout = 0.0
@@ -70,73 +79,54 @@ def for_training(
         if holdout is None:
             holdout = min(DEFAULT_HOLDOUT, float(f"{ENOUGH_TO_SCORE / len(train):.1g}"))
         train, scored = _hold_out(index, train, holdout)
-    return _dataset(index, classes, train, scored, tell, holdout)
+    outputs = outputs or find_outputs(index, train, selection, tell)
+    return _dataset(index, outputs, train, scored, tell, holdout)
 
 
-def for_scoring(selection: Selection, classes: Sequence[str], tell: Listener) -> Dataset:
+def for_scoring(selection: Selection, outputs: Outputs, tell: Listener) -> Dataset:
     """DATA's validation split; else its test split; else all of it."""
-    index = Index(_usable(selection, "data", tell, strict=True))
+    index = Index(usable_items(selection, "data", tell, strict=True))
     rows = _scoring_rows(index)
-    return _dataset(index, tuple(classes), rows[:0], rows if len(rows) else np.arange(len(index)), tell)
+    return _dataset(index, outputs, rows[:0], rows if len(rows) else np.arange(len(index)), tell)
 
 
-def for_rescoring(recipe: Recipe, classes: Sequence[str], tell: Listener) -> Dataset:
+def for_rescoring(recipe: Recipe, outputs: Outputs, tell: Listener) -> Dataset:
     """The images that a run was validated on."""
-    split = for_training(recipe, recipe.holdout, tell)
-    rows = split.val.array
-    if not len(rows):
+    dataset = for_training(recipe, recipe.holdout, tell, outputs=outputs)
+    if not len(dataset.val.array):
         raise InputError("The run has no validation images. Name some to score on: abreast eval RUN DATA.")
-    return _dataset(split.index, tuple(classes), rows[:0], rows, tell)
+    return dataset
 
 
-def for_predicting(paths: Sequence[str], classes: Sequence[str]) -> Dataset:
-    def items() -> Iterator[Item]:
-        for given in paths:
-            if not os.path.exists(given):
-                raise InputError(f"{given} does not exist. Give image files, or folders of them.")
-            files = [given]
-            if os.path.isdir(given):
-                files = [str(Path(given, inside)) for inside in file_paths(Path(given)) if is_image(inside)]
-            if not files:
-                raise InputError(f"{given} holds no images.")
-            yield from (Item(file, Place(file)) for file in files)
-
-    index = Index(items())
-    rows = np.arange(len(index))
-    share = SharedArray.of
-    return Dataset(index, tuple(classes), share(np.full_like(rows, -1)), share(rows[:0]), share(rows))
+def for_predicting(paths: Sequence[str], task: str, outputs: Outputs, tell: Listener) -> Dataset:
+    items = (Item(file, Place(file), Boxes() if task == "detect" else "") for file in _image_files(paths))
+    # Boxes are given in an image's own pixels, so its size must be known.
+    index = Index(settle_boxes(items, "upright", tell) if task == "detect" else items)
+    rows, share = np.arange(len(index)), SharedArray.of
+    return Dataset(index, outputs, share(np.full_like(rows, -1)), share(rows[:0]), share(rows))
 
 
-def _usable(selection: Selection, role: str, tell: Listener, strict: bool) -> Iterator[Item]:
-    data, said = getattr(selection, role), set()
+def _image_files(paths: Sequence[str]) -> Iterator[str]:
+    for given in paths:
+        if not os.path.exists(given):
+            raise InputError(f"{given} does not exist. Give image files, or folders of them.")
+        files = [given]
+        if os.path.isdir(given):
+            files = [str(Path(given, inside)) for inside in file_paths(Path(given)) if is_image(inside)]
+        if not files:
+            raise InputError(f"{given} holds no images.")
+        yield from files
 
-    def tell_once(event: Event) -> None:  # what holds of one shard holds of them all
-        if not isinstance(event, Note) or event not in said:
-            tell(event)
-        if isinstance(event, Note):
-            said.add(event)
 
-    damaged, unlabelled, count, due = [], [], 0, time.monotonic() + 1
-    for count, item in enumerate(read_source(data, Reading(selection, tell_once), role), 1):
-        if item.damage:
-            damaged.append(Problem(item.name, item.damage))
-        elif item.label:
+def _both_sides(selection: Selection, tell: Listener, strict: bool) -> Iterator[Item]:
+    if not selection.val:
+        yield from usable_items(selection, "data", tell, strict)
+        return
+    for item in usable_items(selection, "data", tell, strict):
+        if item.split <= Split.TRAIN:
             yield item
-        else:
-            unlabelled.append(item.name)
-        if not count % 64 and time.monotonic() > due:
-            due = time.monotonic() + 0.25
-            tell(Working("listing images", count))
-    if damaged and (strict or len(damaged) == count):
-        check_damage(len(damaged), count, damaged[0])
-    if len(damaged) + len(unlabelled) == count:
-        what = f"{len(unlabelled):,} images, but none has a class" if unlabelled else "no images"
-        raise InputError(
-            f"{without_passwords(data)} holds {what}. Give a folder that has one subfolder of images for "
-            "each class, or a table of images and labels."
-        )
-    for problem in itertools.chain(damaged, (Problem(name, "it has no class") for name in unlabelled)):
-        tell(problem)
+    selection = dataclasses.replace(selection, task=task_of(item.target))
+    yield from _as_validation(usable_items(selection, "val", tell, strict))
 
 
 def _as_validation(source: Iterable[Item]) -> Iterator[Item]:
@@ -144,15 +134,6 @@ def _as_validation(source: Iterable[Item]) -> Iterator[Item]:
     present = {item.split for item in items}
     wanted = next(({split} for split in (Split.VAL, Split.TEST) if split in present), present)
     yield from (item._replace(split=Split.VAL) for item in items if item.split in wanted)
-
-
-def _in_order(names: list[str], tell: Listener) -> tuple[str, ...]:
-    """Classes that are all numbers go by value, so that class 10 is the model's output 10."""
-    spellings = Counter(name.casefold() for name in names)
-    if alike := sorted((name for name in names if spellings[name.casefold()] > 1), key=str.casefold):
-        tell(Note(f"These differ only in case, and are taken as different classes: {_some(alike)}."))
-    by_value = all(name.isdecimal() for name in names)
-    return tuple(sorted(names, key=lambda name: (len(name) * by_value, name)))
 
 
 def _scoring_rows(index: Index) -> Ints:
@@ -178,7 +159,7 @@ def _hold_out(index: Index, rows: Ints, share: float) -> tuple[Ints, Ints]:
     held = lots < share
     if share:
         labels = index.labels[rows]
-        lowest, highest = np.ones(len(index.label_names)), np.zeros(len(index.label_names))
+        lowest, highest = np.ones(labels.max() + 1), np.zeros(labels.max() + 1)
         np.minimum.at(lowest, labels, lots)
         np.maximum.at(highest, labels, lots)
         held |= np.isin(lots, lowest)
@@ -187,23 +168,9 @@ def _hold_out(index: Index, rows: Ints, share: float) -> tuple[Ints, Ints]:
 
 
 def _dataset(
-    index: Index, classes: tuple[str, ...], train: Ints, val: Ints, tell: Listener, holdout: float = 0.0
+    index: Index, outputs: Outputs, train: Ints, val: Ints, tell: Listener, holdout: float = 0.0
 ) -> Dataset:
-    """Labels are matched by name, since each split may have other folders than the next."""
-    place = {name: number for number, name in enumerate(classes)}
-    targets = np.array([place.get(name, -1) for name in index.label_names], np.int64)[index.labels]
-    known = targets[val] >= 0
-    if strangers := Counter(index.label_names[label] for label in index.labels[val[~known]]):
-        listed = _some([f"{name!r} ({count:,})" for name, count in sorted(strangers.items())])
-        if not known.any():
-            raise InputError(
-                f"None of the classes to score on, {listed}, is among the model's: "
-                f"{_some([repr(name) for name in classes])}. Classes are matched by name."
-            )
-        tell(Note(f"Not scored, because the model has no such class: {listed}."))
-    share = SharedArray.of
-    return Dataset(index, classes, share(targets), share(train), share(val[known]), holdout)
-
-
-def _some(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    targets, val = targets_for(index, outputs, val, tell)
+    return Dataset(
+        index, outputs, SharedArray.of(targets), SharedArray.of(train), SharedArray.of(val), holdout
+    )

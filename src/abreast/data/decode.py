@@ -17,7 +17,7 @@ MAX_PIXELS = 128_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 
 # EXIF orientation -> transpose, then the directions in which to read rows and columns.
-_TURNS = {
+TURNS = {
     2: (False, 1, -1),
     3: (False, -1, -1),
     4: (False, -1, 1),
@@ -32,10 +32,8 @@ class UnreadableError(Exception):
     """One image cannot be used. The message is the reason."""
 
 
-def too_large(size: int) -> UnreadableError:
-    return UnreadableError(
-        f"{size / 2**20:,.0f} MB is over the limit of {MAX_FILE_BYTES // 2**20} MB an image"
-    )
+def too_large(size: int, limit: int = MAX_FILE_BYTES) -> UnreadableError:
+    return UnreadableError(f"{size / 2**20:,.0f} MB is over the limit of {limit // 2**20:,} MB")
 
 
 def decode(encoded: bytes, least_side: int = MAX_PIXELS) -> Pixels:
@@ -55,17 +53,32 @@ def decode(encoded: bytes, least_side: int = MAX_PIXELS) -> Pixels:
         raise
     except Exception as error:  # Pillow's plug-ins raise almost anything on damaged input
         raise UnreadableError(f"damaged: {error}") from None
-    if orientation in _TURNS:
-        transpose, rows, columns = _TURNS[orientation]
+    if orientation in TURNS:
+        transpose, rows, columns = TURNS[orientation]
         pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::rows, ::columns]
     return np.ascontiguousarray(pixels)
 
 
 def upright_size(encoded: bytes) -> tuple[int, int]:
     """The full height and width of an image that `decode` can read."""
-    image = _open(encoded)
-    turned = image.format != "TIFF" and _orientation(image) >= 5  # a TIFF's size is upright already
-    return (image.width, image.height) if turned else (image.height, image.width)
+    return size_and_orientation(encoded)[0]
+
+
+def size_and_orientation(encoded: bytes) -> tuple[tuple[int, int], int]:
+    """The size is the upright one. The start of a JPEG is enough."""
+    try:
+        image = _open(encoded)
+    except (OSError, ValueError, SyntaxError):
+        raise UnreadableError("not an image in a format that can be read") from None
+    size, orientation = (image.height, image.width), _orientation(image)
+    turned = image.format != "TIFF" and 5 <= orientation <= 8  # a TIFF's size is upright already
+    return size[::-1] if turned else size, orientation
+
+
+def reduced(pixels: Pixels, least_side: int) -> Pixels:
+    """What `decode` would give for a lossless file of these pixels."""
+    factor = _reduction(pixels.shape[0], pixels.shape[1], least_side)
+    return pixels if factor == 1 else np.array(Image.fromarray(pixels).reduce(factor))
 
 
 def raw_image(pixels: bytes, height: int, width: int) -> bytes:
@@ -125,6 +138,8 @@ def _open(encoded: bytes) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
+    if image.format in ("JPEG", "MPO") and "exif" not in image.info:  # Pillow would go on to ask the XMP
+        return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # broken metadata is no reason to lose a good picture

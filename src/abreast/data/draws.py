@@ -18,6 +18,8 @@ class Purpose(enum.IntEnum):
     STAND_IN = 3
     SLICE = 4
     HOLDOUT = 5
+    JITTER = 6
+    GROUP = 7
 
 
 def hashes(purpose: Purpose, *keys: ArrayLike) -> NDArray[np.uint64]:

@@ -12,17 +12,18 @@ from abreast.data.item import WHOLE_FILE, Packing, Place
 _ZIP_HEADER = struct.Struct("<8xH16xHH")  # method, and the lengths of the two fields before the content
 
 
-def fetch(place: Place) -> bytes:
+def fetch(place: Place, *, start_only: int | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
+    """With `start_only`, it may stop after so many bytes."""
     if place.packing == Packing.ASKED:
         return user_dataset.image_at(place)
     try:
         with open(place.file, "rb", 0, opener=_without_waiting) as file:
             size = os.fstat(file.fileno()).st_size if place.size == WHOLE_FILE else place.size
-            if size > MAX_FILE_BYTES:
-                raise too_large(size)
+            if size > limit:
+                raise too_large(size, limit)
             if place.packing == Packing.ZIPPED:
                 return _unzip(file, place)
-            return os.pread(file.fileno(), size, place.offset)
+            return os.pread(file.fileno(), min(size, start_only or size), place.offset)
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from None
     except (ValueError, struct.error, zlib.error) as error:

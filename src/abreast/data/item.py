@@ -1,6 +1,7 @@
 """What every source yields: where one image's bytes are, and what is known about it."""
 
 import enum
+import re
 from typing import NamedTuple
 
 WHOLE_FILE = -1
@@ -25,6 +26,12 @@ SPLIT_NAMES = {
 }
 
 
+def split_named(path: str) -> Split:
+    """By the last word in it that names one."""
+    words = reversed(re.findall("[a-z]+", path.lower()))
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), Split.UNSAID)
+
+
 class Packing(enum.IntEnum):
     PLAIN = 0
     ZIPPED = 1  # the offset is that of a zip member's own header
@@ -39,10 +46,34 @@ class Place(NamedTuple):
     checksum: int = 0
 
 
+class Box(NamedTuple):
+    label: str
+    corners: tuple[float, ...]  # left, top, right, bottom
+    crowd: bool = False  # finding it is neither rewarded nor punished
+
+
+class Boxes(NamedTuple):
+    """As an annotation gives them. Once `settle_boxes` has seen the image, they are in its upright pixels."""
+
+    boxes: tuple[Box, ...] = ()
+    fractions: bool = False  # of the image's sides, and not pixels
+    size: tuple[float, float] | None = None  # height and width
+    classes: tuple[str, ...] = ()  # all that the source declares, whether or not they occur
+    ignores_exif: bool = False  # the format is known to
+
+
+Values = dict[str, float]  # NaN where one is missing
+Target = str | Values | Boxes  # an empty class is none
+
+
+def task_of(target: Target) -> str:
+    return "classify" if isinstance(target, str) else "regress" if isinstance(target, dict) else "detect"
+
+
 class Item(NamedTuple):
     name: str  # how messages speak of it
     place: Place
-    label: str = ""
+    target: Target = ""
     split: Split = Split.UNSAID
     key: str = ""  # decides its side of a holdout, so it must not change when the data moves or grows
     damage: str = ""  # why it cannot be used, where listing it has already shown that

@@ -1,24 +1,30 @@
 """Rows of a data set -> batches of uint8 pixels, the same whoever asks and whatever is cached."""
 
 import contextlib
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
 import simplejpeg
 import torch
+from numpy.typing import NDArray
 
 from abreast.data import augment
 from abreast.data.cache import CacheShare, ImageCache
 from abreast.data.dataset import Dataset
 from abreast.data.decode import Pixels, UnreadableError, decode
-from abreast.data.draws import Floats, Ints, Purpose, uniforms
+from abreast.data.draws import Floats, Ints, Purpose, samples_at, uniforms
+from abreast.data.framing import framed
+from abreast.data.live.ring import End
 from abreast.data.meter import Meter
 from abreast.data.resolution import least_side
+from abreast.data.shapes import grouped_samples, shown_sizes
 from abreast.data.user_dataset import dataset_at
 from abreast.errors import InputError
 from abreast.events import Listener, Problem
+from abreast.ledger import Loading
 from abreast.recipe import Recipe
 
 _STAND_IN_TRIES = 50
@@ -28,6 +34,14 @@ _DECODERS = (1, PIL.__version__, simplejpeg.__version__, torch.__version__)  # c
 class Batch(NamedTuple):
     pixels: torch.Tensor  # uint8: images x height x width x 3
     targets: torch.Tensor
+    rows: Ints
+
+
+class Samples(NamedTuple):
+    """Before augmentation. Boxes are in fractions of their image's sides."""
+
+    images: Sequence[Pixels] | Pixels
+    targets: Sequence[Any] | NDArray[Any]
     rows: Ints
 
 
@@ -57,27 +71,70 @@ class Loader:
             for fitted, side in self._sides.items()
         }
 
-    def augmented(self, samples: Ints, views: Ints) -> Batch:
-        """Training samples. A view is an epoch, or the number of a fixed view."""
-        with self.meter.batch():
-            return self._augmented(samples, views)
+    def pick(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """The samples at some positions of the training stream, and which view of each.
 
-    def _augmented(self, samples: Ints, views: Ints) -> Batch:
-        recipe, rows, draws = self._recipe, self.dataset.train.array[samples], self.draws(samples, views)
-        if recipe.augment == "crop":
-            return self._batch(augment.random_crops(self._sound_images(rows, views), draws, recipe), rows)
-        whole = self._cache.get_all(rows, *recipe.image_size) if self._cache else None
-        if whole is None:
-            whole = np.stack(self._sound_images(rows, views))
-        return self._batch(augment.random_shifts(whole, draws, recipe), rows)
+        A view is an epoch, or the number of a fixed view.
+        """
+        recipe = self._recipe
+        if recipe.fit == "keep":
+            samples, epochs = grouped_samples(recipe, self._shown, start, stop)
+        else:
+            samples, epochs = samples_at(recipe.seed, len(self.dataset.train.array), start, stop)
+        return samples, epochs % recipe.views if recipe.views else epochs
+
+    def costs(self, step: int) -> list[int] | None:
+        """The pixels in each of a step's slices, if images differ in size."""
+        recipe = self._recipe
+        if recipe.fit != "keep":
+            return None
+        shown = self._shown[self.pick(step * recipe.batch_size, (step + 1) * recipe.batch_size)[0]]
+        return [len(shown[part]) * int(shown[part].max(0).prod()) for part in recipe.slices]
+
+    def wait_for(self, step: int) -> End:
+        """Until its images exist. Or why they never will."""
+        return End.NONE
+
+    def left_over(self, step: int) -> int:
+        return 0
+
+    def interrupt(self, wanted: bool) -> None:
+        """While it is `wanted`, threads that wait for images give up."""
+
+    def costs_so_far(self) -> Loading:
+        return self.meter.read()
+
+    def augmented(self, samples: Ints, views: Ints) -> Batch:
+        with self.meter.batch():
+            recipe, draws = self._recipe, self.draws(samples, views)
+            images, found, rows = self._samples(samples, views)
+            if recipe.task == "detect":
+                pixels, targets = framed(list(images), list(found), draws, recipe)
+            elif recipe.augment == "crop":
+                pixels, targets = (
+                    augment.random_crops(list(images), draws, recipe),
+                    torch.from_numpy(np.asarray(found)),
+                )
+            else:
+                pixels, targets = (
+                    augment.random_shifts(np.asarray(images), draws, recipe),
+                    torch.from_numpy(np.asarray(found)),
+                )
+            if recipe.jitter:
+                pixels = augment.jittered(pixels, self.jitter_factors(samples, views))
+            return Batch(pixels, targets, rows)
 
     def draws(self, samples: Ints, views: Ints) -> Floats:
-        numbers = np.arange(augment.DRAWS[self._recipe.augment])
-        return uniforms(Purpose.AUGMENT, self._recipe.seed, views[:, None], samples[:, None], numbers)
+        return self._draws(Purpose.AUGMENT, augment.DRAWS[self._recipe.augment], samples, views)
+
+    def jitter_factors(self, samples: Ints, views: Ints) -> torch.Tensor:
+        return augment.jitter_factors(
+            self._draws(Purpose.JITTER, augment.JITTER_DRAWS, samples, views), self._recipe
+        )
 
     def training_image(self, row: int) -> Pixels | None:
         """As augmentation finds it. None if it is damaged."""
-        return self._image(row, fitted=self._recipe.augment != "crop")
+        return self._image(row, fitted=not self._recipe.crops)
 
     def stand_in(self, row: int, view: int) -> tuple[int, Pixels]:
         """Another image for a damaged one. The batch keeps its size, so no other replica needs to know."""
@@ -93,15 +150,35 @@ class Loader:
 
     def plain(self, rows: Ints) -> Batch:
         """Rows as they are scored. Damaged ones are left out, so the batch may be short or empty."""
-        pixels = self._cache.get_all(rows, *self._recipe.image_size) if self._cache else None
-        if pixels is None:
+        if (pixels := self._cached_whole(rows)) is None:
             images = [self._image(row, fitted=True) for row in rows.tolist()]
             rows = rows[[image is not None for image in images]]
             pixels = np.array([image for image in images if image is not None], np.uint8)
-        return self._batch(torch.from_numpy(pixels.reshape(-1, *self._recipe.image_size, 3)), rows)
+        # Boxes are scored from the data set itself, in each image's own pixels.
+        targets = rows if self._recipe.task == "detect" else self.dataset.targets.array[rows]
+        return Batch(torch.from_numpy(pixels), torch.from_numpy(targets), rows)
 
-    def _batch(self, pixels: torch.Tensor, rows: Ints) -> Batch:
-        return Batch(pixels, torch.from_numpy(self.dataset.targets.array[rows]), rows)
+    @functools.cached_property
+    def _shown(self) -> Ints:
+        return shown_sizes(self.dataset.index.sizes[self.dataset.train.array], self._recipe)
+
+    def _draws(self, purpose: Purpose, count: int, samples: Ints, views: Ints) -> Floats:
+        return uniforms(purpose, self._recipe.seed, views[:, None], samples[:, None], np.arange(count))
+
+    def _samples(self, samples: Ints, views: Ints) -> Samples:
+        dataset = self.dataset
+        rows = dataset.train.array[samples]
+        whole = None if self._recipe.crops else self._cached_whole(rows)
+        images = self._sound_images(rows, views) if whole is None else whole
+        if self._recipe.task != "detect":
+            return Samples(images, dataset.targets.array[rows], rows)
+        sides = zip(rows.tolist(), dataset.index.sizes[rows].tolist(), strict=True)
+        return Samples(images, [dataset.boxes(row) / (w, h, w, h, 1, 1) for row, (h, w) in sides], rows)
+
+    def _cached_whole(self, rows: Ints) -> Pixels | None:
+        if not self._cache or self._recipe.fit == "keep":
+            return None
+        return self._cache.get_all(rows, *self._recipe.image_size)
 
     def _sound_images(self, rows: Ints, views: Ints) -> list[Pixels]:
         """Where another image stands in, `rows` is changed to say which."""

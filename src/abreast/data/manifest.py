@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,20 @@ def _entries(dataset: Dataset, rows: Ints) -> Ints:
         place = dataset.index.place(rows[at])
         with contextlib.suppress(OSError, ValueError):
             sizes[at] = os.stat(place.file).st_size if place.size == WHOLE_FILE else place.size
-    return np.column_stack([keys, dataset.targets.array[rows], sizes])
+    return np.column_stack([keys, _targets(dataset)[rows], sizes])
+
+
+def _targets(dataset: Dataset) -> Ints:
+    """Each row's class, or else a hash of its values or boxes."""
+    index = dataset.index
+    if index.task == "classify":
+        return dataset.targets.array
+    names = np.array([zlib.crc32(ascii(name).encode()) for name in index.label_names])
+    rows, labels = index.records[:, :2].astype(np.int64).T
+    numbers = np.nan_to_num(index.records[:, 2:], nan=np.inf).view(np.int64)
+    sums = np.zeros(len(index), np.uint64)
+    np.add.at(sums, rows, hashes(Purpose.HOLDOUT, names[labels], *numbers.T))
+    return sums.view(np.int64)
 
 
 def _changes(then: Ints, now: Ints, side: str, rows: Ints, dataset: Dataset) -> list[str]:
@@ -78,9 +92,12 @@ def _changes(then: Ints, now: Ints, side: str, rows: Ints, dataset: Dataset) -> 
         return []
     _, old, new = np.intersect1d(_identities(then), _identities(now), return_indices=True)
     sizes = np.stack([then[old, _SIZE], now[new, _SIZE]])
+    has_classes = dataset.index.task == "classify"
     named = {
         "new": np.setdiff1d(np.arange(len(now)), new),
-        "in another class": new[then[old, _TARGET] != now[new, _TARGET]],
+        "in another class" if has_classes else "labelled otherwise": new[
+            then[old, _TARGET] != now[new, _TARGET]
+        ],
         "of another size": new[sizes.all(0) & (sizes[0] != sizes[1])],
     }
     changes = [
@@ -89,9 +106,9 @@ def _changes(then: Ints, now: Ints, side: str, rows: Ints, dataset: Dataset) -> 
         if len(places)
     ]
     if gone := Counter(np.delete(then[:, _TARGET], old).tolist()):
-        classes = dict(enumerate(dataset.classes))
+        classes = dict(enumerate(dataset.outputs.classes))
         where = ", ".join(f"{count:,} of {classes.get(target)!r}" for target, count in gone.most_common(5))
-        changes.append(f"{_images(gone.total(), side)} gone ({where})")
+        changes.append(f"{_images(gone.total(), side)} gone" + f" ({where})" * has_classes)
     if not changes and not np.array_equal(old, new):
         changes.append(f"the {side} images come in another order")
     return changes

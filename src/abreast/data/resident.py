@@ -52,12 +52,8 @@ class ResidentImages:
         else:
             corners = augment.shifts(draws, recipe) - augment.margins(recipe)
             boxes = np.concatenate([corners, places[:, 1:]], axis=1)
-        facts = np.column_stack(
-            [places, boxes, augment.mirrored(draws, recipe), loader.dataset.targets.array[rows]]
-        )
-        first, heights, widths, tops, lefts, tall, wide, mirror, targets = self._upload(
-            torch.from_numpy(facts)
-        ).T
+        facts = np.column_stack([places, boxes, augment.mirrored(draws, recipe)])
+        first, heights, widths, tops, lefts, tall, wide, mirror = self._upload(torch.from_numpy(facts)).T
 
         down = tops[:, None] + torch.arange(boxes[:, 2].max(), device=tops.device)
         across = lefts[:, None] + torch.arange(boxes[:, 3].max(), device=tops.device)
@@ -68,7 +64,10 @@ class ResidentImages:
             height, width = recipe.image_size
             columns = _resize_rows(pixels.transpose(1, 2), wide, width, recipe.interpolation)
             pixels = _resize_rows(columns.transpose(1, 2), tall, height, recipe.interpolation).to(torch.uint8)
-        return torch.where(mirror.bool()[:, None, None, None], pixels.flip(2), pixels).contiguous(), targets
+        pixels = torch.where(mirror.bool()[:, None, None, None], pixels.flip(2), pixels).contiguous()
+        if recipe.jitter:
+            pixels = augment.jittered(pixels, self._upload(loader.jitter_factors(samples, views)))
+        return pixels, self._upload(torch.from_numpy(loader.dataset.targets.array[rows]))
 
 
 def _within(positions: Tensor, sides: Tensor) -> Tensor:

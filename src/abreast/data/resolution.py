@@ -9,13 +9,14 @@ from abreast.recipe import Recipe
 
 def least_side(recipe: Recipe, *, cropped: bool) -> int:
     """A short side at which even the smallest part that is cut out has the model's size."""
-    smallest_part = math.sqrt(recipe.min_crop * 3 / 4) if cropped else recipe.centre
-    return math.ceil(max(recipe.image_size) / smallest_part)
+    zooms_in = cropped and recipe.augment in ("crop", "zoom")
+    smallest_part = math.sqrt(recipe.min_crop * 3 / 4) if zooms_in else recipe.centre
+    return math.ceil((min if recipe.fit == "keep" else max)(recipe.image_size) / smallest_part)
 
 
 def training_bytes(recipe: Recipe, data: DataFacts) -> int:
     """Roughly what the decoded training images take."""
-    if recipe.augment != "crop":
+    if not recipe.crops:
         return data.train_images * math.prod(recipe.image_size) * 3
     side = min(data.typical_side, 1.5 * least_side(recipe, cropped=True))
     return int(data.train_images * side * side * 4 / 3 * 3)

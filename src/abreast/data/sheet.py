@@ -1,40 +1,73 @@
-"""A contact sheet: training images exactly as the model will get them, a row to a class."""
+"""A contact sheet: training images exactly as the model will get them, with their targets."""
 
 import io
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from abreast.data.draws import samples_at
+from abreast.data.drawing import draw_boxes, drawable
+from abreast.data.draws import Ints, samples_at
 from abreast.data.loader import Loader
 
 MOST_CLASSES = 20
-COLUMNS = 8
-_SIDE, _GAP, _CAPTION = 128, 4, 20
+UNCLASSED_ROWS = 4
+_WIDTH, _GAP, _CAPTION = 1024, 4, 20
+
+_Cell = tuple[str, Image.Image]
 
 
 def contact_sheet(loader: Loader, seed: int) -> bytes:
-    """As PNG. Each image is there twice, in two of its views, so that the augmentation shows."""
+    """As PNG, with a row for each class. Each image is there in two views, so that the augmentation shows."""
     dataset = loader.dataset
-    train = dataset.train.array
+    train, task = dataset.train.array, dataset.index.task
     order, _ = samples_at(seed, len(train), 0, len(train))
-    targets = dataset.targets.array[train[order]]
-    shown = np.unique(targets)[:MOST_CLASSES]
-    cell, row_height = _SIDE + _GAP, _SIDE + _GAP + _CAPTION
-    sheet = Image.new("RGB", (COLUMNS * cell + _GAP, len(shown) * row_height + _GAP), "white")
+    columns = 8 if task == "classify" else 4
+    if task == "classify":
+        targets = dataset.targets.array[train[order]]
+        groups = [order[targets == target] for target in np.unique(targets)[:MOST_CLASSES]]
+    else:
+        groups = np.array_split(order[: UNCLASSED_ROWS * columns // 2], min(UNCLASSED_ROWS, len(order)))
+    side = _WIDTH // columns
+    return _png([list(_cells(loader, group[: columns // 2], side)) for group in groups], columns, side)
+
+
+def _cells(loader: Loader, samples: Ints, side: int) -> Iterator[_Cell]:
+    dataset, names = loader.dataset, loader.dataset.outputs.names
+    for sample, view in ((sample, view) for sample in samples for view in range(2)):
+        pixels, targets, rows = loader.augmented(np.array([sample]), np.array([view]))
+        if rows[0] != dataset.train.array[sample]:  # a stand-in for a damaged one
+            continue
+        image, target = Image.fromarray(pixels[0].numpy()), targets[0].tolist()
+        scale = side / max(image.size)
+        size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+        image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
+        if dataset.index.task == "detect":
+            boxes = (
+                (names[int(b[4])], "crowd" * int(b[5]), np.multiply(b[:4], scale).tolist())
+                for b in target
+                if b[4] >= 0
+            )
+            draw_boxes(image, boxes)
+            yield "" if view else dataset.index.name(rows[0])[-60:], image
+        elif dataset.index.task == "regress":
+            yield (
+                "" if view else ", ".join(f"{n} {v:.4g}" for n, v in zip(names[:6], target, strict=False)),
+                image,
+            )
+        else:
+            yield names[int(targets[0])] * bool(sample == samples[0] and not view), image
+
+
+def _png(rows: Sequence[Sequence[_Cell]], columns: int, side: int) -> bytes:
+    height = max((image.height for row in rows for _, image in row), default=side) + _GAP + _CAPTION
+    sheet = Image.new("RGB", (columns * (side + _GAP) + _GAP, len(rows) * height + _GAP), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
-    for line, target in enumerate(shown):
-        top = line * row_height + _GAP
-        pen.text((_GAP, top), dataset.classes[target].encode(errors="replace").decode()[:100], "black", font)
-        samples = order[targets == target][: COLUMNS // 2].repeat(2)
-        batch = loader.augmented(samples, np.arange(len(samples)) % 2)
-        own = batch.rows == train[samples]  # and not a stand-in for a damaged one
-        for column, pixels in enumerate(batch.pixels.numpy()[own]):
-            image = Image.fromarray(pixels)
-            scale = _SIDE / max(image.size)
-            size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-            resized = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
-            sheet.paste(resized, (column * cell + _GAP, top + _CAPTION))
+    for line, row in enumerate(rows):
+        for column, (caption, image) in enumerate(row):
+            left, top = column * (side + _GAP) + _GAP, line * height + _GAP
+            pen.text((left, top), drawable(caption), "black", font)
+            sheet.paste(image, (left, top + _CAPTION))
     encoded = io.BytesIO()
     sheet.save(encoded, "png")
     return encoded.getvalue()

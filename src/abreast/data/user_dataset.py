@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from abreast.data.decode import UnreadableError, as_rgb, raw_image
+from abreast.data.decode import UnreadableError, raw_image
 from abreast.data.item import Place
+from abreast.data.samples import image_and_target, pixels_of
 from abreast.data.user_code import blame, find_function
 from abreast.errors import InputError
 
@@ -41,7 +41,7 @@ def datasets(reference: str) -> dict[str, Any]:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise InputError(
                 f"{reference} must return a Dataset that has a length and can be indexed, "
-                f"not a {type(dataset).__name__}."
+                f"not a {type(dataset).__name__}. A function that draws images takes (index, rng), or yields."
             )
     return found
 
@@ -60,11 +60,10 @@ def sample_at(file: str, position: int) -> tuple[Any, Any]:
             sample = dataset[position]
     except Exception as error:
         raise UnreadableError(blame(reference, error)) from None
-    if isinstance(sample, Mapping) and {"image", "label"} <= sample.keys():
-        sample = sample["image"], sample["label"]
-    if not (isinstance(sample, tuple | list) and len(sample) >= 2):
-        raise InputError(f"Each sample of {reference} must be an (image, label) pair, or a dict of the two.")
-    return sample[0], plain(sample[1])
+    try:
+        return image_and_target(sample)
+    except ValueError as error:
+        raise InputError(f"{reference}: {error}.") from None
 
 
 def image_at(place: Place) -> bytes:
@@ -77,10 +76,6 @@ def image_at(place: Place) -> bytes:
     return encode(image)
 
 
-def plain(target: Any) -> Any:
-    return target.tolist() if hasattr(target, "tolist") else target
-
-
 def target_checksum(target: Any) -> int:
     return zlib.crc32(repr(target).encode())
 
@@ -88,19 +83,8 @@ def target_checksum(target: Any) -> int:
 def encode(image: Any) -> bytes:
     if isinstance(image, bytes):
         return image
-    if isinstance(image, Image.Image):
-        try:
-            image = as_rgb(ImageOps.exif_transpose(image))
-        except Exception as error:  # Pillow decodes only now
-            raise UnreadableError(f"damaged: {error}") from None
-    pixels = np.atleast_3d(np.asarray(image))
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3):
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.dtype.kind == "f" and pixels.size and 0 <= pixels.min() <= pixels.max() <= 1:
-        pixels = np.rint(pixels * 255).astype(np.uint8)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)):
-        raise InputError(
-            "A Dataset's images must be PIL images, or grey or RGB arrays of uint8 or of floats from 0 to 1, "
-            f"not {pixels.dtype} of shape {pixels.shape}. Leave out Normalize: abreast does that itself."
-        )
+    try:
+        pixels = pixels_of(image)
+    except ValueError as error:
+        raise InputError(f"A Dataset's {error}. Leave out Normalize: abreast does that itself.") from None
     return raw_image(pixels.tobytes(), *pixels.shape[:2])

@@ -24,7 +24,7 @@ def slow_input(run: Observed) -> Iterator[Suspect]:
     """Others may be waiting for a starved replica, and the cause is its input all the same."""
     rank = max(range(len(run.books)), key=lambda rank: run.books[rank].input)
     books, plan = run.books[rank], run.plan
-    if not books.images:
+    if not books.images or run.recipe.frames:
         return
     costs = {stage: getattr(books, stage) for stage in _STAGES}
     stage = max(costs, key=costs.__getitem__)
@@ -75,7 +75,7 @@ def _remedy(run: Observed, books: Books) -> tuple[dict[str, Any], str, Loading, 
         settings["cache_size"] = f"{max(32, math.ceil(2 * needed / 2**30))}GB"
         effects.append("each image is read and decoded once, not in every epoch")
         loading = _scaled(books, fresh, fresh)
-    if plan.on_gpus and not plan.resident and not plan.exact and run.images >= 2 * run.train_images:
+    if _could_be_resident(run):
         once = run.train_images / run.images
         cpu = loading.cpu - min(loading.cpu, loading.augment) * (1 - once)
         resident = dataclasses.replace(loading, augment=0.0, cpu=cpu)
@@ -87,6 +87,11 @@ def _remedy(run: Observed, books: Books) -> tuple[dict[str, Any], str, Loading, 
         settings["loader_threads"] = threads
         effects.append("more images are fetched at once, ahead of need")
     return settings, "; ".join(effects), loading, threads
+
+
+def _could_be_resident(run: Observed) -> bool:
+    plan, repeats = run.plan, run.images >= 2 * run.train_images
+    return plan.on_gpus and repeats and run.recipe.can_be_resident and not (plan.resident or plan.exact)
 
 
 def _scaled(books: Books, reads: float, decodes: float) -> Loading:
@@ -112,7 +117,7 @@ def slow_copy(run: Observed) -> Iterator[Suspect]:
     rank = max(range(len(run.books)), key=lambda rank: run.books[rank].copy)
     copy = run.books[rank].copy
     text = f"Moving and converting images takes {run.share(copy)} of the time. {narrow_links(run)}".strip()
-    if run.plan.on_gpus and not (run.plan.resident or run.plan.exact) and run.images >= 2 * run.train_images:
+    if _could_be_resident(run):
         saved = copy * (1 - len(run.books) * run.train_images / run.images)
         yield Suspect(
             copy,

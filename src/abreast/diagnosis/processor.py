@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from abreast.diagnosis.finding import Finding
 from abreast.diagnosis.observed import Observed
 from abreast.diagnosis.suspect import Suspect, with_flags
+from abreast.planner.slicing import grown_batch
 
 THREAD_EFFICIENCY = 0.8  # of a replica's threads, against as many replicas of one thread
 CROWDED = 0.2  # of the time spent queueing for a core
 
 
 def _queued(run: Observed) -> float:
-    """By the replica that has least of it, and not behind its own loader threads."""
-    return min(books.queued - books.cpu * bool(run.plan.loader_threads) for books in run.books)
+    """By the replica that has least of it, and not behind its own loader threads or renderers."""
+    return min(
+        books.queued - books.cpu * bool(run.plan.loader_threads) - books.render_cpu for books in run.books
+    )
 
 
 def _own_threads(run: Observed) -> int:
@@ -21,6 +24,11 @@ def _own_threads(run: Observed) -> int:
 
 
 def is_oversubscribed(run: Observed) -> bool:
+    """Then replicas are held up at random, which says nothing of their pace or of their links."""
+    return _is_crowded(run) or (not run.plan.on_gpus and run.mean.render_cpu >= CROWDED * run.seconds)
+
+
+def _is_crowded(run: Observed) -> bool:
     too_many = not run.plan.on_gpus and _own_threads(run) > run.plan.machine.usable_cores
     if too_many:  # which of them queue is the system's choice
         return max(books.queued for books in run.books) >= CROWDED * run.seconds
@@ -28,7 +36,7 @@ def is_oversubscribed(run: Observed) -> bool:
 
 
 def oversubscribed(run: Observed) -> Iterator[Suspect]:
-    if not is_oversubscribed(run):
+    if not _is_crowded(run):
         return
     plan, cores = run.plan, run.plan.machine.usable_cores
     if _own_threads(run) <= cores:
@@ -88,9 +96,8 @@ def unused_devices(run: Observed) -> Iterator[Suspect]:
     if recipe.batch_size // count >= (2 if plan.model.live_norm else 1):
         settings, why = {"slice_size": math.ceil(recipe.batch_size / count)}, f"one slice for each {noun}"
     else:
-        steps = math.ceil(recipe.steps * slices / count)
-        settings = {"batch_size": recipe.slice_size * count, "slice_size": recipe.slice_size, "steps": steps}
-        why = f"one slice for each {noun}, and as many images in all"
+        settings = grown_batch(recipe, count)
+        why = f"one slice for each {noun}, at the rate to match and with as many images in all"
     yield Suspect(
         saved(count), with_flags("compute", text, settings, why, run.gain(saved(count)), changes_recipe=True)
     )
@@ -98,7 +105,8 @@ def unused_devices(run: Observed) -> Iterator[Suspect]:
 
 def repeated_backbone(run: Observed) -> Iterator[Suspect]:
     recipe = run.recipe
-    if recipe.freeze == "backbone" and not (recipe.views or recipe.mixup or recipe.cutmix):
+    could_be_kept = recipe.task != "detect" and not (recipe.frames or recipe.mixup or recipe.cutmix)
+    if recipe.freeze == "backbone" and could_be_kept and not recipe.views:
         epochs = run.images / run.train_images
         saved = run.mean.work * (1 - 2 / epochs)
         text = f"The frozen backbone computes its features afresh in each of {epochs:,.0f} epochs."

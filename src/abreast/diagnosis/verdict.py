@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from abreast.diagnosis import loading, pauses, processor, replicas
+from abreast.diagnosis import loading, pauses, processor, rendering, replicas
 from abreast.diagnosis.finding import Finding
 from abreast.diagnosis.observed import Observed
 from abreast.diagnosis.scaling import Prediction, predictions
@@ -11,6 +11,8 @@ from abreast.diagnosis.suspect import LEAST_SHARE, Look
 LOOKS: tuple[Look, ...] = (
     loading.slow_input,
     loading.slow_copy,
+    rendering.slow_renderer,
+    rendering.large_frames,
     replicas.slow_exchange,
     replicas.slow_replica,
     replicas.uneven_shares,

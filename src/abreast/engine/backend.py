@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from abreast.data.shapes import GRAIN
 from abreast.ledger import HostMark, Mark
 from abreast.models.winograd import use_winograd
 from abreast.plan import Plan
@@ -21,12 +22,12 @@ class Backend:
         self.low_dtype = _LOW_PRECISIONS.get(plan.precision)
         self._layout = torch.channels_last if plan.layout == "channels-last" else torch.contiguous_format
         self._winograd = plan.winograd
-        # Repeated along a row of pixels, because an innermost loop over three channels is not vectorised.
         mean, std = (
-            torch.tensor(values, dtype=self.dtype, device=device).repeat(recipe.image_size[1])
-            for values in (recipe.mean, recipe.std)
+            torch.tensor(values, dtype=self.dtype, device=device) for values in (recipe.mean, recipe.std)
         )
-        self._scale, self._shift = 1 / (255 * std), -mean / std
+        # Repeated along a row of pixels, because an innermost loop over three channels is not vectorised.
+        widest = max(recipe.image_size) + GRAIN
+        self._scale, self._shift = (1 / (255 * std)).repeat(widest), (-mean / std).repeat(widest)
 
     def place(self, model: nn.Module) -> None:
         model.to(self.device, self.dtype)
@@ -40,15 +41,16 @@ class Backend:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 images x height x width x 3 -> what a model takes."""
-        values = self._scaled(pixels.reshape(-1, len(self._scale)))
+        row = 3 * pixels.shape[2]
+        values = self._scaled(pixels.reshape(-1, row), self._scale[:row], self._shift[:row])
         return values.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
 
-    def _scaled(self, rows: Tensor) -> Tensor:
+    def _scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         """In pieces that are still in the processor's cache for the second pass."""
         values = torch.empty_like(rows, dtype=self.dtype)
         size = -(-_VALUES_IN_CACHE * torch.get_num_threads() // rows.shape[1])
         for piece, source in zip(values.split(size), rows.split(size), strict=True):
-            torch.addcmul(self._shift, piece.copy_(source), self._scale, out=piece)
+            torch.addcmul(shift, piece.copy_(source), scale, out=piece)
         return values
 
     def seed(self, seed: int) -> None:

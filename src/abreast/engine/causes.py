@@ -46,7 +46,9 @@ def explain(error: Exception, rank: int, recipe: Recipe | None, gpu: Gpu | None)
     """The traceback is shown only where the fault may be ours."""
     said, failed = str(error), f"Replica {rank} failed."
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(said):
-        return ReplicaError(f"{failed} {_memory_text(error, recipe, gpu)}", rank, "memory")
+        half = recipe.slice_size // 2 if recipe else 0
+        remedy = f"Try --slice-size {half}: the batch stays the same." * bool(half)
+        return ReplicaError(f"{failed} {_memory_text(error, recipe, gpu)}", rank, "memory", remedy)
     trace = "".join(traceback.format_exception(error)).rstrip()
     own = recipe and is_reference(recipe.model) and recipe.model.rpartition(":")[0] in trace
     for pattern, cause in _LOST.items():
@@ -64,8 +66,5 @@ def _memory_text(error: Exception, recipe: Recipe | None, gpu: Gpu | None) -> st
         strangers = [user for user in gpu.card.users or () if user.pid != os.getpid() and user.memory]
         parts += [f"On cuda:{gpu.index}, {user} holds {gigabytes(user.memory or 0)}." for user in strangers]
     if recipe and recipe.slice_size > 1:
-        parts.append(
-            f"A slice of {recipe.slice_size} images does not fit in its memory. Try --slice-size "
-            f"{recipe.slice_size // 2}: the batch stays the same."
-        )
+        parts.append(f"A slice of {recipe.slice_size} images does not fit in its memory.")
     return " ".join(parts) or "It has run out of memory."

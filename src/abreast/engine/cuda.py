@@ -32,14 +32,15 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, plan: Plan, recipe: Recipe) -> None:
         if plan.exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = not plan.exact  # slices have at most two shapes
+        # Its search is made again for every new shape.
+        torch.backends.cudnn.benchmark = not plan.exact and recipe.fit != "keep"
         # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
         torch.backends.cudnn.allow_tf32 = False
         super().__init__(device, plan, recipe)
         self._uploads = torch.cuda.Stream(device)
 
-    def _scaled(self, rows: Tensor) -> Tensor:
-        return torch.addcmul(self._shift, rows.to(self.dtype), self._scale)
+    def _scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return torch.addcmul(shift, rows.to(self.dtype), scale)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.engine.feed import Inputs, Pick, augmented_images, pick
+from abreast.engine.feed import Inputs, Pick, augmented_images
 from abreast.engine.worker import Worker
 from abreast.ledger import Stopwatch
 
@@ -23,12 +23,13 @@ class FeatureTable:
     def fill(self, report: Callable[[int, int], None]) -> int:
         """Each replica computes a share of the views that the run will use, and returns how many."""
         worker, backend, count = self._worker, self._worker.backend, self._count
-        samples, views = pick(worker, 0, count)
+        samples, views = worker.loader.pick(0, count)
         self._keys = np.sort(views * self._images + samples)
         views, samples = np.divmod(self._keys, self._images)
         shape = (count, *self._shape)
         self._features = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
-        self._targets = torch.zeros(count, dtype=torch.int64, device=backend.device)
+        like = torch.from_numpy(worker.dataset.targets.array[:0])
+        self._targets = like.new_zeros((count, *like.shape[1:]), device=backend.device)
 
         size = worker.recipe.slice_size
         chunks = [

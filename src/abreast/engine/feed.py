@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast.data.ahead import Job, Result, map_ahead
 from abreast.data.decode import Pixels
-from abreast.data.draws import Ints, samples_at
+from abreast.data.draws import Ints
 from abreast.data.loader import Batch
 from abreast.data.resident import ResidentImages
 from abreast.engine.worker import Worker
@@ -37,21 +37,23 @@ class Feed:
             self._shares, self._inputs = shares, self._source(self._picks(step, shares))
         return self._inputs
 
+    def numbers(self, step: int, shares: Shares) -> list[int]:
+        """Of this replica's slices. `--exact` sums them in turn, so there they are dealt in turn."""
+        worker = self._worker
+        return dealt(shares, worker.group.rank, None if worker.plan.exact else worker.loader.costs(step))
+
     def close(self) -> None:
+        self._worker.loader.interrupt(True)
         self._inputs.close()
+        self._worker.loader.interrupt(False)
 
     def _picks(self, first_step: int, shares: Shares) -> Iterable[Pick]:
-        recipe = self._worker.recipe
-        slices = [recipe.slices[number] for number in dealt(shares, self._worker.group.rank)]
+        recipe, slices = self._worker.recipe, self._worker.recipe.slices
         for step in range(first_step, recipe.steps):
-            samples, views = pick(self._worker, step * recipe.batch_size, (step + 1) * recipe.batch_size)
-            yield from ((samples[part], views[part]) for part in slices)
-
-
-def pick(worker: Worker, start: int, stop: int) -> Pick:
-    recipe = worker.recipe
-    samples, epochs = samples_at(recipe.seed, len(worker.dataset.train.array), start, stop)
-    return samples, epochs % recipe.views if recipe.views else epochs
+            samples, views = self._worker.loader.pick(
+                step * recipe.batch_size, (step + 1) * recipe.batch_size
+            )
+            yield from ((samples[slices[n]], views[slices[n]]) for n in self.numbers(step, shares))
 
 
 def training_images(worker: Worker, watch: Stopwatch) -> Source:

@@ -110,6 +110,14 @@ class Group:
         self.sum(table)
         return table.tolist()
 
+    def join(self, lines: Tensor) -> Tensor:
+        """Everyone's, one after another. A replica may have none."""
+        counts, widths = np.array(self.gather([*lines.shape]), np.int64).T
+        table, start = torch.zeros(counts.sum(), widths.max(), dtype=torch.float64), counts[: self.rank].sum()
+        table[start : start + len(lines), : lines.shape[1]] = lines
+        self.sum(table)
+        return table
+
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         if self.size > 1:
             for tensor in tensors:

@@ -75,7 +75,7 @@ class Huddle:
         with watch.account("exchange"):
             watch.settle(sum(worker.group.least(watch.meetings)))
             counted = {"images": self._images, "queued": seconds_queued() - self._queued_before}
-            books = dataclasses.replace(watch.read(), **vars(worker.loader.meter.read()), **counted)
+            books = dataclasses.replace(watch.read(), **vars(worker.loader.costs_so_far()), **counted)
             rows = worker.group.gather([worker.group.pulse.should_stop, wants_to_save, *vars(books).values()])
         self._books = tuple(Books(*row[2:]) for row in rows)
         return Agreement(stop=any(row[0] for row in rows), save=any(row[1] for row in rows))

@@ -51,14 +51,17 @@ class Journal:
         recipe, backend = self._worker.recipe, self._worker.backend
         self._losses += torch.stack([loss.nan_to_num(0, 0, 0), loss.isfinite()])
         if done % self._period == 0 or done == recipe.steps:
-            self._downloads.append((done, backend.download(self._losses)))
-            self._losses.zero_()
+            self.close_period(done)
         self._queued.append(backend.mark())
         while self._queued and (len(self._queued) > STEPS_AHEAD or self._queued[0].reached()):
             with self._worker.group.pulse.waiting():  # the device's queue holds the exchange too
                 self._queued.popleft().wait()
         self.read_losses(up_to=done - len(self._queued))
         self.progress("training", done * recipe.batch_size, recipe.steps * recipe.batch_size)
+
+    def close_period(self, done: int) -> None:
+        self._downloads.append((done, self._worker.backend.download(self._losses)))
+        self._losses.zero_()
 
     def read_losses(self, up_to: int) -> None:
         recipe = self._worker.recipe

@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from abreast.data.live.ring import End
 from abreast.engine.features import FeatureTable
 from abreast.engine.feed import Feed, Source, training_images
 from abreast.engine.huddle import Agreement, Huddle
@@ -25,6 +26,8 @@ def train(worker: Worker, order: Train) -> Trained:
     group, steps, done = worker.group, worker.recipe.steps, order.step
     watch = Stopwatch(worker.backend.mark, time.time() - order.began, group.pulse.enter)
     with watch.account("startup"):
+        if order.supply:
+            worker.take_frames(order.supply)
         stepper, journal = Stepper(worker, watch), Journal(worker, watch, order.run if group.speaks else None)
         pauses = Pauses(worker, order, watch, stepper, journal)
         if done:
@@ -33,6 +36,7 @@ def train(worker: Worker, order: Train) -> Trained:
         group.meet()
     forward, source, precomputed = _choose_source(worker, watch, journal, done < steps)
     feed, huddle, agreed = Feed(worker, source), Huddle(worker, watch, done, precomputed), Agreement()
+    end = End.NONE
     # A scheduler sends this to every process of a job, and all must go on until they have saved.
     signal.signal(signal.SIGTERM, lambda *_: group.pulse.ask_to_stop())
     # The compiler and cuDNN's search for kernels do their work in the first step.
@@ -41,8 +45,12 @@ def train(worker: Worker, order: Train) -> Trained:
     with contextlib.closing(journal), contextlib.closing(feed), contextlib.closing(stepper):
         pauses.after_step(done, agreed)
         while done < steps and not (agreed.stop or pauses.out_of_patience):
+            with watch.account("input"):
+                if end := worker.loader.wait_for(done):
+                    break
             with watch.account(account) if account else contextlib.nullcontext():
-                loss = stepper.step(done, huddle.shares, forward, feed.at(done, huddle.shares))
+                shares = huddle.shares
+                loss = stepper.step(done, shares, feed.numbers(done, shares), forward, feed.at(done, shares))
             done, account, agreed = done + 1, None, Agreement()
             group.pulse.begin_stepping()
             journal.stepped(done, loss)
@@ -51,7 +59,9 @@ def train(worker: Worker, order: Train) -> Trained:
                 pauses.check_numbers(done)
             pauses.after_step(done, agreed)
 
-        stopped = done < steps and not pauses.out_of_patience
+        if end == End.FINISHED:
+            pauses.run_dry(done)
+        stopped = done < steps and not (pauses.out_of_patience or end == End.FINISHED)
         if stopped:
             pauses.stop(done)
         scored = None if stopped else pauses.finish(done)

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from abreast.data.cache import CacheShare
 from abreast.data.dataset import Dataset
+from abreast.data.live.supply import Supply
 from abreast.engine.pulse import Pulses
 from abreast.events import Accounted, Scored
 from abreast.hardware.machine import Gpu
@@ -149,6 +150,7 @@ class Train(Order[Trained]):
     habits: Habits
     began: float  # by `time.time`; all since then is start-up
     step: int = 0  # of the checkpoint that the work was prepared from
+    supply: Supply | None = None  # of a renderer's frames
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from abreast.engine.saving import Saver
 from abreast.engine.scoring import Scorer
 from abreast.engine.step import Stepper
 from abreast.engine.worker import Worker
-from abreast.errors import RunError
+from abreast.errors import InputError, RunError
 from abreast.events import Note, Saved, Scored
 from abreast.ledger import Stopwatch
 from abreast.models.weights import Tensors, filed_under, host_copy, save_weights
@@ -83,6 +83,22 @@ class Pauses:
             self._skips_told = True
             self._note(f"All replicas skip a step whose loss or gradient is not finite: {skipped} so far.")
 
+    def run_dry(self, done: int) -> None:
+        """A stream has ended before the steps did."""
+        recipe, left = self._worker.recipe, self._worker.loader.left_over(done)
+        if not done:
+            raise InputError(
+                f"{recipe.data} ended before one batch of {recipe.batch_size}. Lower --batch-size."
+            )
+        self._journal.close_period(done)
+        self._journal.read_losses(up_to=done)
+        self._note(
+            f"The stream has ended after {done:,} of {recipe.steps:,} steps"
+            + f"; its last {left:,} frames made no whole batch." * bool(left)
+            + "." * (not left)
+            + f" With --steps {done} the rate would have come to the end of its schedule."
+        )
+
     def stop(self, done: int) -> None:
         with self._watch.account("last_save"):
             self._save(Saved(done))
@@ -134,8 +150,8 @@ class Pauses:
             if not (scored := self._scorer.score(done)):
                 return None
             self._journal.record(scored)
-            value = scored.metrics[self._worker.recipe.metric]
-            if value <= self._best:
+            value = self._worker.recipe.merit(scored.metrics)
+            if not value > self._best:
                 self._misses += 1
                 return scored
             self._standing.copy_(torch.tensor([value, done, done, 0], dtype=torch.float64))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast.data.loader import Batch, Loader
-from abreast.engine.feed import on_device, pick
+from abreast.engine.feed import on_device
 from abreast.engine.group import Group
 from abreast.engine.orders import Compare, StepTimes, TimeInput, TimeSteps
 from abreast.engine.randomness import PortableDraws, seed_everything
@@ -20,6 +20,7 @@ from abreast.engine.step import FIRST_SCALE, Stepper
 from abreast.engine.sums import copy_each
 from abreast.engine.worker import Worker
 from abreast.ledger import Loading, Stopwatch
+from abreast.models.detecting import dense_outputs, is_detector
 from abreast.plan import Plan
 
 TRIAL_SECONDS = 0.8
@@ -64,7 +65,7 @@ class Prover:
             group.meet()
             books, steps = [watch.read(wait=True)], MOST_STEPS
             while len(books) < steps + 2:
-                stepper.step(len(books) - 1, (1,) * plan.replicas, forward, inputs)
+                stepper.step(len(books) - 1, (1,) * plan.replicas, [group.rank], forward, inputs)
                 books.append(watch.read(wait=True))
                 if len(books) == 3:
                     affordable = TRIAL_SECONDS / sum((books[2] - books[1]).ledger.values())
@@ -95,7 +96,7 @@ class Prover:
         worker.follow(plan, self._group)
         self._group.pulse.enter("startup")
         copy_each([*worker.model.buffers()], self._buffers)
-        forward, outputs = worker.forward(), []
+        forward, outputs = worker.forward(), list[Tensor]()
 
         def keeping(inputs: Tensor) -> Tensor:
             outputs.append(forward(inputs))
@@ -104,7 +105,11 @@ class Prover:
         inputs, targets = on_device(worker, self._batch(images))
         seed_everything(worker.backend, 0)
         with worker.backend.mixed_precision(), PortableDraws(worker.backend, plan.compile):
-            loss = worker.task.loss(keeping, inputs, targets, 0)
+            if is_detector(worker.model):
+                outputs.append(dense_outputs(worker.model, inputs))
+                loss = outputs[0].square().mean()
+            else:
+                loss = worker.task.loss(keeping, inputs, targets, 0)
         scale = FIRST_SCALE / 64 if plan.precision == "fp16" else 1.0  # few images give larger gradients
         (loss * scale).backward()
         gradients = [p.grad.flatten() for p in worker.model.parameters() if p.grad is not None]
@@ -113,7 +118,7 @@ class Prover:
 
     def _load(self, images: int) -> Batch:
         worker = self._worker
-        pixels, targets, rows = worker.loader.augmented(*pick(worker, 0, images))
+        pixels, targets, rows = worker.loader.augmented(*worker.loader.pick(0, images))
         return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
 
     def _time_input(self) -> tuple[Loading, float]:
@@ -124,12 +129,12 @@ class Prover:
         deadline = time.monotonic() + INPUT_SECONDS
         while start and end - start < MOST_INPUT_IMAGES and time.monotonic() < deadline:
             size = min(start, max(2, end - start))
-            uncached.augmented(*pick(worker, start - size, start))
+            uncached.augmented(*worker.loader.pick(start - size, start))
             start -= size
         seconds = []
         for _ in range(3):  # the first fills the cache
             began = time.perf_counter()
-            worker.loader.augmented(*pick(worker, start, end))
+            worker.loader.augmented(*worker.loader.pick(start, end))
             seconds.append((time.perf_counter() - began) / (end - start))
         return Loading(
             **{name: cost / (end - start) for name, cost in vars(uncached.meter.read()).items()}

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import psutil
 
 from abreast.errors import ReplicaError
+from abreast.hardware.child import is_stopped
 from abreast.hardware.shared_memory import SharedArray
 from abreast.ledger import PHASES
 
@@ -109,10 +109,3 @@ class Watchdog:
         return ReplicaError(
             f"Replica {rank} has {what} for {self._quiet:g} s, in the phase `{phase}`.{remedy}", rank, "lost"
         )
-
-
-def is_stopped(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
-    except psutil.NoSuchProcess:  # its death is about to be reported
-        return False

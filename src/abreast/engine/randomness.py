@@ -24,7 +24,8 @@ def seed_everything(backend: Backend, seed: int) -> None:
 
 
 class PortableDraws(TorchFunctionMode):
-    """Within it, dropout, stochastic depth, and uniform and normal noise come from `uniform`.
+    """Within it, dropout, stochastic depth, and uniform and normal noise come from `uniform`, and
+    permutations from the host.
 
     Rarer draws, and those from a generator that the model brings itself, are left to torch.
     """
@@ -37,6 +38,7 @@ class PortableDraws(TorchFunctionMode):
         self._replacements: dict[Any, Callable[..., Tensor]] = {
             F.dropout: self._dropout,
             F.dropout2d: self._channel_dropout,
+            torch.randperm: self._permutation,
             Tensor.bernoulli_: lambda x, p=0.5: x.copy_(self.uniform(x.shape, x.device) < p),
         }
         self._fills: dict[Any, Callable[[Sequence[int], torch.device], Tensor]] = {
@@ -73,6 +75,10 @@ class PortableDraws(TorchFunctionMode):
     def _host_draw(self, side: int, device: torch.device) -> Tensor:
         drawn = torch.randint(-(2**31), 2**31, (3, side), dtype=torch.int32, device="cpu")
         return drawn if device.type == "cpu" else self._backend.upload(self._backend.stage(drawn))
+
+    def _permutation(self, n: int, *, device: Any = None, **options: Any) -> Tensor:
+        """Detectors sample their boxes with it."""
+        return torch.randperm(n, device="cpu", **options).to(device)
 
     def _normal(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.special.ndtri(self.uniform(shape, device))  # type: ignore[no-any-return]

@@ -1,54 +1,13 @@
 """A replica's process: `python -m abreast.engine.replica PLACE`, with the launcher on stdin and stdout."""
 
 import gc
-import os
-import pickle
-import queue
-import signal
 import sys
-import threading
-import traceback
 import warnings
-from typing import Any, BinaryIO
 
-from abreast.engine.orders import Done, Order
+from abreast.engine.orders import Done
 from abreast.errors import InputError, RunError
+from abreast.hardware.child import Link
 from abreast.hardware.process import keep_freed_memory
-
-
-class Link:
-    def __init__(self) -> None:
-        self._out = os.fdopen(os.dup(1), "wb")
-        self._lock = threading.Lock()
-        self.orders: queue.SimpleQueue[Order[Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._receive, args=(os.fdopen(os.dup(0), "rb"),), daemon=True).start()
-        # Whatever a user's code prints or reads must not reach the pipes.
-        os.dup2(2, 1)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        sys.stdout = sys.stderr
-
-    def send(self, message: object) -> None:
-        with self._lock:
-            try:
-                self._out.write(pickle.dumps(message))
-                self._out.flush()
-            except BrokenPipeError:
-                _leave()
-
-    def _receive(self, pipe: BinaryIO) -> None:
-        try:
-            while True:
-                self.orders.put(pickle.load(pipe))
-        except EOFError:
-            pass
-        except BaseException:
-            traceback.print_exc()
-        _leave()
-
-
-def _leave() -> None:
-    """The launcher is gone, and the main thread may be waiting for a peer that went with it."""
-    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with any compiler that we have started
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from abreast.data.draws import Ints
@@ -15,7 +16,7 @@ from abreast.events import Scored
 from abreast.models.weights import load_weights
 from abreast.runs.logs import TensorBoardLog
 
-_Chunk = tuple[Tensor, Tensor, Ints]  # inputs or outputs, targets, rows
+_Chunk = tuple[Tensor, Tensor, Ints]  # inputs, targets, rows
 
 
 class Scorer:
@@ -25,29 +26,30 @@ class Scorer:
 
     def score(self, step: int) -> Scored | None:
         """All replicas call this together, and all get the total."""
-        worker, backend = self._worker, self._worker.backend
-        nothing = torch.empty((0, len(worker.dataset.classes)), device=backend.device)
-        tally = worker.task.tally(nothing, nothing[:, 0].long()).double()
-        images = 0
-        for outputs, targets, rows in self._outputs():
-            tally += worker.task.tally(outputs, targets)
+        worker, tallies, images = self._worker, [], 0
+        for outputs, (inputs, targets, rows) in self._outputs():
+            tallies.append((int(rows[0]), worker.task.tally(outputs, inputs, targets)))
             images += len(rows)
-        sums = torch.cat([tally.cpu(), torch.tensor([images])])
-        worker.group.sum(sums)
-        *totals, count = sums.tolist()
-        return Scored(step, int(count), worker.task.metrics(totals, int(count))) if count else None
+        # Each line leads with its chunk, so that they can be put in an order that no plan changes.
+        lines = [F.pad(tally.double().cpu(), (1, 0), value=chunk) for chunk, tally in tallies]
+        if not (count := int(sum(own for (own,) in worker.group.gather([images])))):
+            return None
+        joined = worker.group.join(torch.cat(lines) if lines else torch.empty(0, 0)).numpy()
+        return Scored(
+            step, count, worker.task.metrics(joined[joined[:, 0].argsort(kind="stable"), 1:], count)
+        )
 
     def predict(self) -> dict[int, dict[str, Any]]:
         answers: dict[int, dict[str, Any]] = {}
-        for outputs, _, rows in self._outputs():
-            answers.update(zip(rows.tolist(), self._worker.task.answers(outputs), strict=True))
+        for outputs, (inputs, _, rows) in self._outputs():
+            answers.update(zip(rows.tolist(), self._worker.task.answers(outputs, inputs, rows), strict=True))
         return answers
 
-    def _outputs(self) -> Iterator[_Chunk]:
+    def _outputs(self) -> Iterator[tuple[Any, _Chunk]]:
         with _evaluating(self._worker.model), torch.no_grad():
-            for inputs, targets, rows in self._features or self._head_inputs():
+            for chunk in self._features or self._head_inputs():
                 self._worker.group.pulse.enter("eval")
-                yield self._worker.head(inputs), targets, rows
+                yield self._worker.head(chunk[0]), chunk
 
     def _head_inputs(self) -> Iterator[_Chunk]:
         """A frozen backbone's answers never change, so they are kept if there is room."""

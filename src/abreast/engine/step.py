@@ -14,7 +14,7 @@ from abreast.models.weights import Tensors, filed_under
 from abreast.optim.average import WeightAverage
 from abreast.optim.optimizers import Optimizer
 from abreast.optim.schedule import learning_rate
-from abreast.plan import Shares, dealt
+from abreast.plan import Shares
 from abreast.tasks.task import Forward
 
 # Small gradients would vanish in fp16, so its loss is scaled up as far as they do not overflow.
@@ -51,12 +51,16 @@ class Stepper:
         self._exchange.close()
 
     def step(
-        self, step: int, shares: Shares, forward: Forward, inputs: Iterator[tuple[Tensor, Tensor]]
+        self,
+        step: int,
+        shares: Shares,
+        mine: list[int],
+        forward: Forward,
+        inputs: Iterator[tuple[Tensor, Tensor]],
     ) -> Tensor:
-        """Returns the batch's mean loss, which stays on the device."""
+        """`mine` numbers this replica's slices. Returns the batch's mean loss, still on the device."""
         watch, exchange = self._watch, self._exchange
         with watch.account("update"):
-            mine = dealt(shares, self._worker.group.rank)
             self._sums.begin_step()
         for turn in range(max(shares)):
             if turn < len(mine):

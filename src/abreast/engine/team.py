@@ -9,22 +9,42 @@ import signal
 import time
 from typing import Self
 
-from abreast.engine.orders import Answer, Convene, Done, Listen, Meet, Order, Prepare, Venue, Wake, Work
-from abreast.engine.process import Inbox, ReplicaProcess
-from abreast.engine.pulse import LONG_LIMIT, STOPPED_LIMIT, Pulses, Watchdog, is_stopped
+from abreast.data.live.studio import Studio
+from abreast.engine.orders import (
+    Answer,
+    Convene,
+    Done,
+    Listen,
+    Meet,
+    Order,
+    Prepare,
+    Train,
+    Trained,
+    Venue,
+    Wake,
+    Work,
+)
+from abreast.engine.pulse import LONG_LIMIT, STOPPED_LIMIT, Pulses, Watchdog
 from abreast.errors import InputError, ReplicaError, RunError
 from abreast.events import Listener, Note
+from abreast.hardware.child import ONE_THREAD, Child, Inbox, ending_text, is_stopped
 from abreast.plan import Pins, Plan, Seat
 
 PROBE_SECONDS = 60.0
 _NO_PEER_TO_PEER = {"NCCL_P2P_DISABLE": "1"}
 _UNPINNED = Pins()
+_DEFAULTS = {
+    # Huge pages for the heap: far fewer faults and TLB misses. glibc reads this only when a process starts.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # or each survivor of a fault prints a stack of its own
+}
 
 
 class Team:
     def __init__(self, size: int, pins: Pins = _UNPINNED) -> None:
         self._pins = pins
-        self._replicas: list[ReplicaProcess] = []
+        self.studio = Studio(pins)  # the renderers, which outlive any restart of the replicas
+        self._replicas: list[Child] = []
         self._inbox = Inbox()
         self._environment: dict[str, str] = {}
         self._rounds = itertools.count()
@@ -38,6 +58,7 @@ class Team:
 
     def __exit__(self, *_: object) -> None:
         self.resize(0)
+        self.studio.close()
 
     @property
     def pids(self) -> list[int]:
@@ -50,7 +71,10 @@ class Team:
         while len(self._replicas) > size:
             self._replicas.pop().end()
         while len(self._replicas) < size:
-            self._replicas.append(ReplicaProcess(len(self._replicas), self._inbox, self._environment))
+            environment = {**_DEFAULTS, **os.environ, **ONE_THREAD, **self._environment}
+            self._replicas.append(
+                Child("abreast.engine.replica", len(self._replicas), self._inbox, environment)
+            )
 
     def restart(self, size: int = 0) -> None:
         """After one has failed, the others may be stuck anywhere."""
@@ -100,6 +124,15 @@ class Team:
             raise ReplicaError(f"{message} Between GPUs, NCCL_P2P_DISABLE=1 often helps.", None, "lost")
         raise RunError(f"{message} --replicas 1 needs no link.")
 
+    def train(self, work: Work, order: Train, tell: Listener, *, trial: bool = False) -> list[Trained]:
+        """On the work that they were prepared for. A `trial` is there to meet a renderer's own pace."""
+        if not work.recipe.frames:
+            return self.ask_all(order, tell)
+        supply = self.studio.supply(work.recipe, work.plan, self._machine, order.step, with_backlog=not trial)
+        results = self.ask_all(dataclasses.replace(order, supply=supply), tell)
+        self.studio.raise_failure()  # now that they have saved
+        return results
+
     def ask_leader(self, order: Order[Answer], tell: Listener) -> Answer:
         return self._ask(self._replicas[:1], order, tell)[0]
 
@@ -138,7 +171,7 @@ class Team:
         return "" if sound else "numbers arrived wrong, with no error"
 
     def _ask(
-        self, asked: list[ReplicaProcess], order: Order[Answer], tell: Listener, seconds: float = float("inf")
+        self, asked: list[Child], order: Order[Answer], tell: Listener, seconds: float = float("inf")
     ) -> list[Answer]:
         """Passes events on until all have answered. The first error ends the wait."""
         for replica in asked:
@@ -146,6 +179,7 @@ class Team:
         answers: dict[int, Answer] = {}
         waited = 0.0
         while len(answers) < len(asked):
+            self.studio.check(tell)
             try:
                 replica, message = self._inbox.get(timeout=Watchdog.SECONDS)
             except queue.Empty:
@@ -190,16 +224,12 @@ class Team:
                     return self._death(replica)
         return error
 
-    def _death(self, replica: ReplicaProcess) -> ReplicaError:
+    def _death(self, replica: Child) -> ReplicaError:
         status, place = replica.end(), replica.place
         seated = self._pulses and place < len(self._ranks)
         rank = self._ranks[place] if seated else place
         phase = self._pulses.phase(place) if self._pulses and seated else "startup"
-        how = (
-            f"left with exit status {status}"
-            if status >= 0
-            else f"was killed by {signal.Signals(-status).name}"
-        )
+        how = ending_text(status)
         hint = " The system does that when memory runs out; a smaller --slice-size needs less."
         return ReplicaError(
             f"Replica {rank} {how}, in the phase `{phase}`.{hint * (-status == signal.SIGKILL)}", rank, "lost"

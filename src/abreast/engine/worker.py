@@ -6,6 +6,8 @@ import itertools
 import torch
 from torch import nn
 
+from abreast.data.live.loader import LiveLoader
+from abreast.data.live.supply import Supply
 from abreast.data.loader import Loader
 from abreast.engine.backend import Backend
 from abreast.engine.cuda import CudaBackend
@@ -47,12 +49,13 @@ class Worker:
         self.recipe, self.dataset, self.tell = work.recipe, work.dataset, tell
         self.weights, self.source = work.weights, work.source
         self._sit(work.plan, group)
-        self.task = TASKS[self.recipe.task](self.recipe, self.dataset.classes)
-        self.loader = Loader(self.dataset, self.recipe, work.cache, tell, lambda: self.group.pulse.beat())
+        self.task = TASKS[self.recipe.task](self.recipe, self.dataset)
+        self._loading = self.dataset, self.recipe, work.cache, tell, lambda: self.group.pulse.beat()
+        self.loader = Loader(*self._loading)
         self.model = self._build(work)
         example = example_images(self.recipe.image_size).to(self.backend.device, self.backend.dtype)
-        freeze(self.model, self.recipe.freeze, example)
-        if self.recipe.freeze == "backbone":
+        freeze(self.model, self.recipe.freeze, example, norms=self.recipe.freeze_norm)
+        if self.recipe.freeze == "backbone" and self.recipe.task != "detect":
             backbone = backbone or split_off_backbone(self.model, example)
         self.backbone = backbone
         self.head = backbone.head_of(self.model) if backbone else self.model
@@ -64,6 +67,10 @@ class Worker:
         self._sit(plan, group)
         for module in filter(None, (self.model, self.backbone)):
             self.backend.place(module)
+
+    def take_frames(self, supply: Supply) -> None:
+        """Until now the renderer's first frames have stood in for the rest."""
+        self.loader = LiveLoader(*self._loading, supply, self.group.place)
 
     def heavy_part(self) -> Forward:
         """The backbone, or else the whole model, as the plan has it run in training."""
@@ -88,7 +95,13 @@ class Worker:
     def _build(self, work: Work) -> nn.Module:
         """The leader alone reads weights, and the others take its model whatever they drew themselves."""
         recipe = self.recipe
-        spec = ModelSpec(recipe.model, len(self.dataset.classes), recipe.image_size)
+        spec = ModelSpec(
+            recipe.model,
+            self.dataset.outputs.width,
+            recipe.image_size,
+            task=recipe.task,
+            backbone=recipe.backbone,
+        )
         if self.group.leads and not (work.weights or work.source):
             spec = dataclasses.replace(spec, pretrained=recipe.pretrained)
         seed_everything(self.backend, recipe.seed)

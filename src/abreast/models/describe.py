@@ -1,5 +1,7 @@
 """Trying a model on two images, to learn its facts and to meet its faults before a run begins."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -13,6 +15,7 @@ from abreast.models.winograd import suits_winograd
 from abreast.recipe import Size
 
 DEFAULT_SIZE = (224, 224)
+TRIED_SIDE = 192
 
 
 def example_images(size: Size) -> Tensor:
@@ -22,7 +25,14 @@ def example_images(size: Size) -> Tensor:
 def describe(spec: ModelSpec) -> ModelFacts:
     model, customs, has_weights = build(spec)
     size = spec.image_size or customs.get("image_size", DEFAULT_SIZE)
-    example = example_images(size)
+    detects = spec.task == "detect"
+    # A detector's images are large, and its costs grow with their area.
+    tried = (
+        (min(size[0], TRIED_SIDE), min(size[1], TRIED_SIDE)) if detects and customs["fit"] == "keep" else size
+    )
+    example, growth = example_images(tried), math.prod(size) / math.prod(tried)
+    box = {"boxes": torch.tensor([[1.0, 1.0, tried[1] - 1, tried[0] - 1]]), "labels": torch.tensor([1])}
+    arguments = [[box, box]] * detects
     values_an_image: list[int] = []
     operations: list[int] = []
     kept: dict[int, int] = {}
@@ -46,7 +56,7 @@ def describe(spec: ModelSpec) -> ModelFacts:
             if isinstance(module, nn.Conv2d | nn.Linear):
                 module.register_forward_hook(watch_layer)
         with torch.autograd.graph.saved_tensors_hooks(watch_kept, lambda tensor: tensor):
-            output = model(example)
+            output = model(example, *arguments)
     except InputError:
         raise
     except Exception as error:
@@ -55,30 +65,37 @@ def describe(spec: ModelSpec) -> ModelFacts:
             + blame(spec.name, error)
         ) from None
     shape = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-    if shape != (2, spec.classes):
+    if shape != (2, spec.outputs) and not detects:
+        meaning = (
+            f"{spec.outputs} classes"
+            if spec.task == "classify"
+            else "these targets, where an angle takes two,"
+        )
         raise InputError(
-            f"For 2 images and {spec.classes} classes {spec.name} must return scores of shape "
-            f"(2, {spec.classes}), but it returns {shape}."
+            f"For 2 images and {meaning} {spec.name} must return "
+            f"{'scores' if spec.task == 'classify' else 'numbers'} of shape (2, {spec.outputs}), but it "
+            f"returns {shape}."
         )
     weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}
     return ModelFacts(
         customs=customs | {"image_size": size},
         has_weights=has_weights,
         parameter_bytes=sum(weights.values()),
-        activation_bytes=sum(size for address, size in kept.items() if address not in weights) // 2,
+        activation_bytes=round(growth * sum(n for address, n in kept.items() if address not in weights) / 2),
         live_norm=bool(values_an_image),
         needs_pairs=1 in values_an_image,
         trained_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad),
-        operations=sum(operations),
-        takes_channels_last=_takes_channels_last(model, example),
+        operations=round(growth * sum(operations)),
+        detects=detects,
+        takes_channels_last=_takes_channels_last(model, example, *arguments),
         suits_winograd=any(map(suits_winograd, model.modules())),
     )
 
 
-def _takes_channels_last(model: nn.Module, example: Tensor) -> bool:
+def _takes_channels_last(model: nn.Module, example: Tensor, *arguments: object) -> bool:
     try:
         with torch.no_grad():
-            model(example.contiguous(memory_format=torch.channels_last))
+            model(example.contiguous(memory_format=torch.channels_last), *arguments)
     except RuntimeError:
         return False
     return True

@@ -4,16 +4,21 @@ from dataclasses import dataclass
 
 from abreast.recipe import Choices, Size
 
+DETECTORS = ("fcos", "fasterrcnn", "retinanet", "ssd")  # on a timm backbone. The first is the light one
+TORCHVISION_DETECTORS = ("fcos_", "fasterrcnn_", "retinanet_", "ssd300_", "ssdlite320_")
+
 
 @dataclass(frozen=True)
 class ModelSpec:
     """Enough to build a model."""
 
     name: str
-    classes: int
+    outputs: int  # classes, or a regression's numbers
     image_size: Size | None  # None is the model's own
     pretrained: bool = False
     freeze: str = ""
+    task: str = "classify"
+    backbone: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,3 +33,4 @@ class ModelFacts:
     suits_winograd: bool = False
     trained_bytes: int = 0
     operations: int = 0  # of one image in one step, counting convolutions and linear layers
+    detects: bool = False  # then the shapes within a step depend on the images

@@ -5,14 +5,18 @@ import itertools
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.errors import InputError
+from abreast.models.detecting import is_detector, trunk_of
 
 
-def freeze(model: nn.Module, patterns: str, example: Tensor) -> None:
+def freeze(model: nn.Module, patterns: str, example: Tensor, *, norms: bool = False) -> None:
     """Puts the model in training mode, except for what `patterns` names or the model itself has frozen."""
     model.train()
-    if patterns == "backbone":
+    if patterns == "backbone" and is_detector(model):
+        trunk_of(model).requires_grad_(False).eval()
+    elif patterns == "backbone":
         model.requires_grad_(False).eval()
         for layer in classifier_layers(model, example):
             layer.requires_grad_(True).train()
@@ -20,6 +24,8 @@ def freeze(model: nn.Module, patterns: str, example: Tensor) -> None:
         for pattern in patterns.split(","):
             _freeze_matching(model, pattern.strip())
     for module in model.modules():
+        if norms and isinstance(module, _BatchNorm):
+            module.requires_grad_(False).eval()
         own = list(module.parameters(recurse=False))
         if own and not any(parameter.requires_grad for parameter in own):
             module.training = False

@@ -90,8 +90,11 @@ def quick_precision(machine: Machine, devices: Devices) -> str:
 def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
     """On a GPU, images that fit and are used more than once stay on the card."""
     recipe = draft.recipe
+    if pins.resident and not recipe.can_be_resident:
+        raise InputError("--resident is not for boxes or for a renderer's frames. Leave it out.")
     resident = (
         plan.on_gpus
+        and recipe.can_be_resident
         and not (pins.exact or (recipe.views and recipe.freeze == "backbone"))
         and draft.images_to_load >= 2 * draft.data.train_images
         and training_bytes(recipe, draft.data) <= plan.spare_bytes
@@ -129,6 +132,10 @@ def _check(pins: Pins, devices: Devices, model: ModelFacts) -> None:
     for message, conflicting in conflicts.items():
         if pins.exact and conflicting:
             raise InputError(message)
+    if pins.compile and model.detects:
+        raise InputError(
+            "A detector's shapes change with every image, so it is not compiled. Leave out --compile."
+        )
     if pins.bf16_gradients and pins.exchange not in (None, "all-reduce"):
         raise InputError("--bf16-gradients is for --exchange all-reduce.")
     if devices.gpus and pins.exchange == "shared-memory":

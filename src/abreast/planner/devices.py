@@ -7,6 +7,7 @@ from abreast.events import Listener, Note
 from abreast.hardware.cards import gigabytes
 from abreast.hardware.machine import Gpu, Machine
 from abreast.models.facts import ModelFacts
+from abreast.plan import Pins
 
 # Each replica holds a model, an optimizer and a Python of its own, so many cores work in groups.
 MOST_CPU_REPLICAS = 16
@@ -22,6 +23,25 @@ class Devices:
     @property
     def noun(self) -> str:
         return "GPU" if self.gpus else "core"
+
+
+def usable_devices(pins: Pins, machine: Machine, model: ModelFacts, tell: Listener) -> Devices:
+    devices, drawing = select_devices(pins.devices, machine), render_gpus(pins, machine)
+    if devices.gpus and drawing:
+        gpus = tuple(gpu for gpu in devices.gpus if gpu not in drawing)
+        if not gpus or (":" in pins.devices and gpus != devices.gpus):
+            raise InputError(
+                f"Training leaves {pins.render_devices} to the renderers, so it needs other --devices, or "
+                "the CPU."
+            )
+        devices = Devices(gpus, len(gpus), min(gpu.memory for gpu in gpus))
+    return without_full_gpus(devices, ":" in pins.devices, model, tell)
+
+
+def render_gpus(pins: Pins, machine: Machine) -> tuple[Gpu, ...]:
+    if pins.render_devices and not machine.gpus:
+        raise InputError("torch sees no CUDA device to draw on. Leave out --render-devices.")
+    return select_devices(pins.render_devices, machine).gpus if pins.render_devices else ()
 
 
 def without_full_gpus(devices: Devices, named: bool, model: ModelFacts, tell: Listener) -> Devices:
@@ -67,8 +87,6 @@ def select_devices(wanted: str, machine: Machine) -> Devices:
     if ":" in wanted:
         numbers = [int(number) for number in wanted.replace("cuda:", "").split(",")]
         if max(numbers) >= len(gpus) or len(set(numbers)) < len(numbers):
-            raise InputError(
-                f"--devices {wanted} must name different GPUs from cuda:0 to cuda:{len(gpus) - 1}."
-            )
+            raise InputError(f"{wanted} must name different GPUs from cuda:0 to cuda:{len(gpus) - 1}.")
         gpus = tuple(gpus[number] for number in numbers)
     return Devices(gpus, len(gpus), min(gpu.memory for gpu in gpus))

@@ -81,6 +81,6 @@ def _key(draft: Draft) -> str:
         (__version__, importlib.metadata.version("torch")),
         (machine.processor, machine.cores, machine.usable_cores, [gpu.name for gpu in machine.gpus]),
         (recipe.model, source, recipe.freeze, draft.model.parameter_bytes, recipe.optimizer, recipe.ema),
-        (recipe.image_size, recipe.slice_size),
+        (recipe.image_size, recipe.slice_size, recipe.backbone, recipe.freeze_norm, recipe.fit),
     )
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

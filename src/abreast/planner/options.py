@@ -118,7 +118,7 @@ def _exchange(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
 
 
 def _compile(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
-    if pins.compile is None and not pins.winograd:
+    if pins.compile is None and not (pins.winograd or draft.model.detects):
         compiled = dataclasses.replace(plan, compile=True, winograd=False)
         yield Candidate("compiling", compiled, extra_seconds=COMPILER_SECONDS)
 

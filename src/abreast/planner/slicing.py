@@ -1,11 +1,14 @@
 """How large a slice should be, and what to tell a user whose slices waste the machine."""
 
+import math
+
 from abreast.errors import InputError
 from abreast.models.facts import ModelFacts
 from abreast.planner.devices import Devices
-from abreast.recipe import Recipe
+from abreast.recipe import Choices, Recipe
+from abreast.settings import flag
+from abreast.tasks.defaults import LEAST_FOR_BATCH_NORM, rate_growth
 
-LEAST_FOR_BATCH_NORM = 16
 SLICES_TO_SHARE = 3
 
 
@@ -46,7 +49,8 @@ def slice_advice(
             effect = f"{wanted - slices} of {wanted} {noun}s will be idle"
         else:
             effect = f"{wanted} cores work as {_count(slices, 'replica')}, which is slower than one each"
-        remedies = [f"--batch-size {recipe.slice_size * wanted} --slice-size {recipe.slice_size}"]
+        grown = grown_batch(recipe, wanted).items()
+        remedies = [" ".join(f"{flag(name)} {value}" for name, value in grown)]
         if recipe.batch_size // wanted >= (2 if model.live_norm else 1):
             remedies.insert(0, f"--slice-size {-(-recipe.batch_size // wanted)}")
         advice.append(
@@ -54,6 +58,17 @@ def slice_advice(
             f"To use them all: {', or '.join(remedies)}."
         )
     return advice
+
+
+def grown_batch(recipe: Recipe, slices: int) -> Choices:
+    """So many slices of the present size, at the rate to match and with as many images in all."""
+    growth = recipe.slice_size * slices / recipe.batch_size
+    return {
+        "batch_size": recipe.slice_size * slices,
+        "slice_size": recipe.slice_size,
+        "lr": float(f"{recipe.lr * rate_growth(recipe.optimizer, growth):.2g}"),
+        "steps": math.ceil(recipe.steps / growth),
+    }
 
 
 def _images_that_fit(model: ModelFacts, devices: Devices) -> int:

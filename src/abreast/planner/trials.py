@@ -89,7 +89,7 @@ class LiveTrials:
             found = self._team.ask_all(orders.Compare(plan, truth, images), self._tell)
             return Errors(*map(max, zip(*found, strict=True)))
 
-        return self._ask(f"errors {_name(plan)} {_name(truth)}", plan, Errors, measure)
+        return self._ask(f"errors {_name(plan)} {_name(truth)}", plan, Errors, measure, may_fail=True)
 
     def input_cost(self, plan: Plan) -> InputCost:
         def measure() -> InputCost:
@@ -106,16 +106,18 @@ class LiveTrials:
         quick = max(quick, self._draft.images_to_load / self._work.plan.replicas / RUN_IN_TRIAL_STEPS)
         return min(size, max(2, round(quick)))
 
-    def _ask(self, question: str, plan: Plan, kind: type[Value], measure: Callable[[], Any]) -> Value:
+    def _ask(
+        self, question: str, plan: Plan, kind: type[Value], measure: Callable[[], Any], may_fail: bool = False
+    ) -> Value:
         if question not in self._asked:
-            outcome = self._memory.recall(question) or self._try(question, plan, measure)
+            outcome = self._memory.recall(question) or self._try(question, plan, measure, may_fail)
             self._asked[question] = outcome
             self.spent += outcome.seconds
         if failure := self._asked[question].failure:
             raise TrialError(failure)
         return revive(kind, self._asked[question].value)
 
-    def _try(self, question: str, plan: Plan, measure: Callable[[], Any]) -> Outcome:
+    def _try(self, question: str, plan: Plan, measure: Callable[[], Any], may_fail: bool) -> Outcome:
         self._tell(
             Working("planning, compiler trial" if plan.compile else "planning, trial", len(self._asked) + 1)
         )
@@ -128,7 +130,7 @@ class LiveTrials:
             self._team.seat(plan, self._tell)
             value, failure, lasting = json.loads(json.dumps(dataclasses.asdict(measure()))), "", True
         except ReplicaError as error:
-            if _name(plan) == _name(self._work.plan) and not question.startswith("errors"):
+            if _name(plan) == _name(self._work.plan) and not may_fail:
                 raise
             self._team.restart()
             self._prepared, where = False, "" if error.rank is None else f" on replica {error.rank}"

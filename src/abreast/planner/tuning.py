@@ -42,16 +42,21 @@ class Tuner:
     def tune(self) -> None:
         self._trials.time(self.plan)
         self._trial_seconds = self._trials.spent
-        cost = self._trials.input_cost(self.plan)
+        cost = None if self._draft.data.opening else self._trials.input_cost(self.plan)
         for option in OPTIONS:
             for proposal in option(self.plan, self._pins, self._draft):
                 before = self.plan
                 if decision := proposal if isinstance(proposal, Decision) else self._judge(proposal):
                     self._record(decision, lost=_arithmetic(before) - _arithmetic(self.plan))
-        self.decisions += self._tune_input(cost.first, cost.cached_seconds)
+        if cost:
+            self.decisions += self._tune_input(cost.first, cost.cached_seconds)
         if len({gpu.name for gpu in self._draft.devices.gpus}) > 1:  # like devices differ only by chance
             paces = zip(*self._trials.time(self.plan).paces, strict=True)
             self.plan = dataclasses.replace(self.plan, paces=tuple(map(min, paces)))
+
+    @property
+    def images_per_second(self) -> float:
+        return self._draft.images_to_load / self._typical_seconds(self.plan)
 
     def _record(self, decision: Decision, lost: set[str]) -> None:
         """It replaces what was said of its option, and of any that have had to make way."""

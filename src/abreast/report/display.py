@@ -24,6 +24,7 @@ from abreast.events import (
 )
 from abreast.ledger import Ledger
 from abreast.report import text
+from abreast.report.scores import metrics_text
 from abreast.report.status import Status
 
 LINE_SECONDS = 10.0
@@ -59,7 +60,10 @@ class Display:
             case Problem():
                 self._problems += 1
                 if self._problems <= MOST_PROBLEMS_SHOWN:
-                    self._say(f"skipped {event.path}: {event.reason}", style="yellow")
+                    self._say(
+                        f"{'boxes  ' if event.kind == 'boxes' else 'skipped'} {event.path}: {event.reason}",
+                        style="yellow",
+                    )
                 elif self._problems == MOST_PROBLEMS_SHOWN + 1:
                     self._say("skipped more images; `abreast data` lists them all", style="yellow")
             case Working():
@@ -77,9 +81,7 @@ class Display:
                 if event.replica == self._status.first_replica:
                     self._show_progress(event)
             case Scored():
-                self._say(
-                    f"step {event.step:,}: {text.metrics_text(event.metrics)} on {event.images:,} images"
-                )
+                self._say(f"step {event.step:,}: {metrics_text(event.metrics)} on {event.images:,} images")
             case Finished():
                 if self._live:
                     self._live.update("", refresh=True)

@@ -4,10 +4,13 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from abreast.diagnosis.finding import Finding
-from abreast.events import Finished, Metrics, Started
+from abreast.data.live.desks import REPLAYABLE
+from abreast.diagnosis.finding import Finding, listed
+from abreast.events import Finished, Started
 from abreast.ledger import Ledger
+from abreast.outputs import Outputs
 from abreast.plan import Decision, Plan
+from abreast.report.scores import metric_table, metrics_text
 
 _MEANINGS = {
     "startup": "imports, listing the data, building the model",
@@ -43,23 +46,37 @@ def speed_text(images_per_second: float) -> str:
     return f"{images_per_second:,.{1 if images_per_second < 100 else 0}f} images/s"
 
 
-def metrics_text(metrics: Metrics) -> str:
-    return ", ".join(f"{name} {value:.1%}" for name, value in metrics.items())
+def outputs_text(task: str, outputs: Outputs) -> str:
+    classes = f"{len(outputs.classes):,} class{'es' * (len(outputs.classes) != 1)}"
+    if task != "regress":
+        return f"with boxes of {classes}" if task == "detect" else f"in {classes}"
+    units = {0.0: "", 360.0: " (an angle in degrees)"}
+    names = [q.name + units.get(q.turn, " (an angle in radians)") for q in outputs.quantities]
+    return f"with {listed(names)}" if len(names) <= 8 else f"with {len(names):,} targets"
 
 
 def opening_lines(started: Started) -> list[str]:
     recipe = started.recipe
-    model = [recipe.model, "pretrained" if recipe.pretrained else "", "{}x{}".format(*recipe.image_size)]
+    model = [
+        recipe.model + f" on {recipe.backbone}" * bool(recipe.backbone),
+        "pretrained" if recipe.pretrained else "",
+        "up to " * (recipe.fit == "keep") + "{}x{}".format(*recipe.image_size),
+    ]
     model += [
         f"{recipe.freeze} frozen" * bool(recipe.freeze),
+        "batch norm frozen" * recipe.freeze_norm,
         count(recipe.views, "view") * bool(recipe.views),
     ]
-    epochs = recipe.steps * recipe.batch_size / started.train_images
+    images = count(started.train_images, "image")
+    passes = f"{round(recipe.steps * recipe.batch_size / started.train_images, 2):g} epochs"
+    if recipe.frames:
+        images = f"live frames, {'not ' * (started.source != REPLAYABLE)}replayable,"
+        passes = f"each frame {recipe.reuse} times" if recipe.reuse > 1 else "each frame once"
     return [
-        f"data    {started.classes:,} classes, {count(started.train_images, 'image')} to train on, "
+        f"data    {images} {outputs_text(recipe.task, started.outputs)}; "
         f"{started.val_images:,} {'held out' if recipe.holdout else 'to validate on'}",
         f"model   {', '.join(filter(None, model))}",
-        f"recipe  {count(recipe.steps, 'step')} ({round(epochs, 2):g} epochs), batch {recipe.batch_size} as "
+        f"recipe  {count(recipe.steps, 'step')} ({passes}), batch {recipe.batch_size} as "
         f"{count(len(recipe.slices), 'slice')} of {recipe.slice_size}, {recipe.optimizer} at {recipe.lr:g}",
         f"plan    {plan_text(started.plan)}",
         *_decision_lines(started.decisions, started.planning_seconds),
@@ -86,6 +103,7 @@ def closing_lines(finished: Finished) -> list[str]:
         "",
         f"Trained on {finished.images:,} images in {duration(finished.seconds)}, at "
         f"{speed_text(finished.images_per_second)}: loss {finished.loss:.3f}{scores}",
+        *metric_table(finished.metrics),
         *ledger_lines(finished.ledger),
         f"The model is in {finished.run}. `abreast why {finished.run}` says what would make it faster.",
     ]
@@ -142,6 +160,7 @@ def plan_text(plan: Plan) -> str:
         "Winograd": plan.winograd,
         "compiled": plan.compile,
         count(plan.loader_threads, "loader thread"): plan.loader_threads,
+        count(plan.renderers, "renderer"): plan.renderers,
         "images on the device": plan.resident,
         "exact": plan.exact,
         f"{plan.exchange} exchange" + " in bf16" * plan.bf16_gradients: plan.replicas > 1 and not plan.exact,

@@ -5,6 +5,7 @@ import dataclasses
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from abreast import __version__
 from abreast.errors import InputError
@@ -12,8 +13,9 @@ from abreast.events import Listener, Note
 from abreast.hardware.cards import gigabytes
 from abreast.hardware.machine import Machine
 from abreast.ledger import Span
+from abreast.outputs import Outputs, Quantity
 from abreast.plan import Decision, Pins, Plan
-from abreast.recipe import Recipe
+from abreast.recipe import KEPT, Recipe
 from abreast.runs.checkpoints import checkpoints, newest_sound
 from abreast.runs.claim import unwritable
 from abreast.runs.files import replacing
@@ -37,6 +39,7 @@ class Header(_Version):
     classes: tuple[str, ...]  # in the order of the model's outputs
     train_images: int
     asked: str  # a digest of the choices that the command gave, by which its repetition finds the run
+    quantities: tuple[Quantity, ...] = ()  # in place of classes, in a regression
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +73,8 @@ class Run:
     header: Header
 
     @property
-    def classes(self) -> tuple[str, ...]:
-        return self.header.classes
+    def outputs(self) -> Outputs:
+        return Outputs(self.header.classes, self.header.quantities)
 
     def plan(self) -> PlanRecord:
         return read_record(self.path / "plan.json", PlanRecord)
@@ -94,20 +97,22 @@ def holds_run(path: Path) -> bool:
 
 
 def write_run(
-    path: Path, recipe: Recipe, plan: PlanRecord, classes: tuple[str, ...], images: int, asked: str
+    path: Path, recipe: Recipe, plan: PlanRecord, outputs: Outputs, images: int, asked: str
 ) -> None:
     try:
-        if recipe.rows:
-            if not (path / "rows.sqlite").exists():
-                with replacing(path / "rows.sqlite") as partial:
-                    shutil.copyfile(recipe.rows, partial)
-            recipe = dataclasses.replace(recipe, rows="rows.sqlite")
+        kept: dict[str, Any] = {name: file for name, file in KEPT.items() if getattr(recipe, name)}
+        for name, file in kept.items():
+            if not (holds_run(path) and (path / file).exists()):
+                with replacing(path / file) as partial:
+                    shutil.copyfile(getattr(recipe, name), partial)
+        recipe = dataclasses.replace(recipe, **kept)
         if not (holds_run(path) and checkpoints(path)):  # until then its slice size may yet prove too large
             with replacing(path / "recipe.toml") as partial:
                 partial.write_text(recipe_text(recipe), encoding="utf-8")
         write_record(path / "plan.json", plan)
         if not holds_run(path):
-            write_record(path / "run.json", Header(FORMAT, __version__, classes, images, asked))
+            header = Header(FORMAT, __version__, outputs.classes, images, asked, outputs.quantities)
+            write_record(path / "run.json", header)
     except OSError as error:
         raise unwritable(path, error) from None
 

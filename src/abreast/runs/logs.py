@@ -43,7 +43,7 @@ class EventLog:
                 return
             fields = dataclasses.asdict(event)
             if isinstance(event, Started):
-                del fields["recipe"], fields["plan"], fields["decisions"]  # they have files of their own
+                del fields["recipe"], fields["plan"], fields["decisions"], fields["outputs"]  # in other files
             self._unwritten.append(
                 json.dumps({"event": _name(type(event)), "time": time.time()} | fields) + "\n"
             )

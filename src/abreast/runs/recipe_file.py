@@ -8,7 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from abreast.errors import InputError
-from abreast.recipe import RECIPE_SETTINGS, Choices, Recipe
+from abreast.recipe import KEPT, RECIPE_SETTINGS, Choices, Recipe
 from abreast.settings import read_all
 
 MAX_BYTES = 2**20
@@ -36,6 +36,5 @@ def read_choices(path: Path) -> Choices:
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     choices = read_all(values, RECIPE_SETTINGS, str(path))
-    if choices.get("rows"):  # they lie beside the recipe, wherever its folder has been moved to
-        choices["rows"] = str(path.parent / choices["rows"])
-    return choices
+    # These lie beside the recipe, wherever its folder has been moved to.
+    return choices | {name: str(path.parent / choices[name]) for name in KEPT if choices.get(name)}

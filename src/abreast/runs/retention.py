@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from abreast.events import Event, Saved, Scored
+from abreast.recipe import Recipe
 from abreast.runs.checkpoints import checkpoints, prune
 from abreast.runs.logs import read_events
 
@@ -12,14 +13,15 @@ DEFAULT_KEEP = 3
 class Retention:
     """A listener."""
 
-    def __init__(self, run: Path, metric: str, keep: int | None) -> None:
-        self._run, self._metric, self._keep = run, metric, keep or DEFAULT_KEEP
-        self._scores = {scored.step: scored.metrics.get(metric, 0.0) for scored in read_events(run, Scored)}
+    def __init__(self, run: Path, recipe: Recipe, keep: int | None) -> None:
+        self._run, self._merit, self._keep = run, recipe.merit, keep or DEFAULT_KEEP
+        earlier = (scored for scored in read_events(run, Scored) if recipe.metric in scored.metrics)
+        self._scores = {scored.step: recipe.merit(scored.metrics) for scored in earlier}
         self._to_score: set[int] = set()
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Scored):
-            self._scores[event.step] = event.metrics[self._metric]
+            self._scores[event.step] = self._merit(event.metrics)
             self._to_score.discard(event.step)
         elif isinstance(event, Saved):
             self._to_score |= {event.step} if event.to_score else set()

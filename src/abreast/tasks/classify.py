@@ -2,22 +2,23 @@
 
 import math
 import random
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abreast.data.dataset import Dataset
+from abreast.data.draws import Floats, Ints
 from abreast.events import Metrics
 from abreast.recipe import Recipe
 from abreast.tasks.task import Forward
 
 
 class Classify:
-    def __init__(self, recipe: Recipe, classes: Sequence[str]) -> None:
+    def __init__(self, recipe: Recipe, dataset: Dataset) -> None:
         self._recipe = recipe
-        self._classes = classes
+        self._classes = dataset.outputs.classes
 
     def loss(self, forward: Forward, inputs: Tensor, targets: Tensor, seed: int) -> Tensor:
         recipe = self._recipe
@@ -31,14 +32,14 @@ class Classify:
             loss = own * loss + (1 - own) * partners
         return loss
 
-    def tally(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def tally(self, outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         hits = outputs.topk(min(5, len(self._classes))).indices == targets[:, None]
-        return torch.stack([hits[:, 0].sum(), hits.sum()])
+        return torch.stack([hits[:, 0].sum(), hits.sum()])[None]
 
-    def metrics(self, tally: list[float], images: int) -> Metrics:
-        return {"top1": tally[0] / images, "top5": tally[1] / images}
+    def metrics(self, tallies: Floats, images: int) -> Metrics:
+        return dict(zip(("top1", "top5"), (tallies.sum(0) / images).tolist(), strict=True))
 
-    def answers(self, outputs: Tensor) -> list[dict[str, Any]]:
+    def answers(self, outputs: Tensor, inputs: Tensor, rows: Ints) -> list[dict[str, Any]]:
         scores, places = outputs.softmax(1).max(1)
         return [
             {"label": self._classes[place], "score": score}

@@ -1,11 +1,13 @@
 """The settings that a user leaves unsaid, from the data and the model. Never from the machine."""
 
 import math
+from collections.abc import Sequence
 
 from abreast.data.survey import DataFacts
+from abreast.data.user_code import is_reference
 from abreast.errors import InputError
-from abreast.models.facts import ModelFacts
-from abreast.recipe import Choices, steps_in
+from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelFacts
+from abreast.recipe import METRICS, Choices, steps_in
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
 
@@ -21,8 +23,30 @@ _IMAGENET_PREPROCESSING: Choices = {
 _RATES = {"adamw": (3e-3, 5e-4, 1e-3), "sgd": (0.05, 0.01, 0.0125), "rmsprop": (3e-4, 5e-5, 1e-4)}
 
 
+# Nothing that could change what a pose, a size or a brightness means.
+_WHOLE_AND_AS_IT_IS: Choices = {
+    "fit": "squash",
+    "centre": 1.0,
+    "augment": "none",
+    "flip": False,
+    "min_crop": 0.8,
+}
+_FOR_DETECTION: Choices = {"augment": "zoom", "jitter": 0.2, "views": 0, "clip": 10.0}
+DETECTION_BATCH = 8
+LEAST_FOR_BATCH_NORM = 16
+LIVE_STEPS = 1000
+
+
 def with_model(choices: Choices, data: DataFacts) -> Choices:
     """Names a model if the user has not: one that learns from few images and is quick on a CPU."""
+    if choices.get("task") == "detect":
+        model = choices.get("model", DETECTORS[0])
+        if model in DETECTORS:
+            return {"model": model, "backbone": "resnet18"} | choices
+        if choices.get("backbone"):
+            raise InputError(f"--backbone goes with --model {', '.join(DETECTORS)}, and not with {model}.")
+        is_backbone = not (is_reference(model) or model.startswith(TORCHVISION_DETECTORS))
+        return choices | {"model": DETECTORS[0], "backbone": model} if is_backbone else choices
     if "model" in choices:
         return choices
     if data.typical_side <= SMALL_SIDE:
@@ -34,37 +58,76 @@ def with_model(choices: Choices, data: DataFacts) -> Choices:
 def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choices:
     """Every setting but the slice size."""
     if choices.get("pretrained") and not model.has_weights:
-        raise InputError(f"{choices['model']} has no published weights. Leave out --pretrained.")
-    c: Choices = {"pretrained": model.has_weights, "flip": True}
-    c |= _IMAGENET_PREPROCESSING | model.customs | choices
+        name = choices.get("backbone") or choices["model"]
+        raise InputError(f"{name} has no published weights. Leave out --pretrained.")
+    task = choices.get("task") or "classify"
+    c: Choices = {"pretrained": model.has_weights, "flip": True, "metric": next(iter(METRICS[task]))}
+    c |= _IMAGENET_PREPROCESSING | model.customs
+    c |= (
+        {"classify": {}, "regress": _WHOLE_AND_AS_IT_IS, "detect": _FOR_DETECTION}[task]
+        | choices
+        | {"task": task}
+    )
     small = max(c["image_size"]) <= SMALL_SIDE
-    head_only = c.get("freeze") == "backbone"
-    mixed = c.get("mixup") or c.get("cutmix")
+    head_only = c.get("freeze") == "backbone" and task != "detect"
     if small and "centre" not in choices:
         c["centre"] = 1.0
 
     c.setdefault("augment", "shift" if small else "crop")
     c.setdefault("min_crop", 0.35)
-    c.setdefault("views", 2 if head_only and not mixed else 0)
-    c.setdefault("batch_size", max(_batch_size(data.train_images, small), c.get("slice_size", 1)))
+    varies = c["augment"] != "none" or c["flip"] or c.get("jitter")
+    fresh = c.get("mixup") or c.get("cutmix") or data.opening
+    c.setdefault("views", (2 if varies else 1) if head_only and not fresh else 0)
+    batch = (
+        min(DETECTION_BATCH, data.train_images) if task == "detect" else _batch_size(data.train_images, small)
+    )
+    c.setdefault("batch_size", max(batch, c.get("slice_size", 1)))
+    if task == "detect":  # statistics of a few large images are too noisy to normalise by
+        c.setdefault("freeze_norm", c["pretrained"] and c.get("slice_size", 1) < LEAST_FOR_BATCH_NORM)
 
-    steps_an_epoch = data.train_images / c["batch_size"]
-    if "epochs" in c:
-        c["steps"] = steps_in(c.pop("epochs"), data.train_images, c["batch_size"])
-    epochs = 20 if head_only and c["views"] else 6 if c["pretrained"] else 30
-    c.setdefault("steps", max(100, math.ceil(epochs * steps_an_epoch)))
-    c.setdefault("warmup_steps", c["steps"] // 20)
-    c.setdefault("decay_steps", math.ceil(c["steps"] / 3))
-
+    _set_length(c, data, head_only)
     c.setdefault("optimizer", "adamw")
     rate = _RATES[c["optimizer"]][0 if head_only else 1 if c["pretrained"] else 2]
-    # Plain gradient descent scales with the batch, and the adaptive rules with its root.
-    rate *= (c["batch_size"] / 32) ** (1 if c["optimizer"] == "sgd" else 0.5)
+    rate *= rate_growth(c["optimizer"], c["batch_size"] / 32)
     if c["pretrained"] and not head_only and not model.live_norm:
         rate /= 5  # transformers and their kin lose their pretraining at a ResNet's rate
     c.setdefault("lr", float(f"{rate:.2g}"))
     c.setdefault("weight_decay", 0.05 if c["optimizer"] == "adamw" else 5e-4)
     return c
+
+
+def rate_growth(optimizer: str, batch_growth: float) -> float:
+    """Plain gradient descent scales with the batch, and the adaptive rules with its root."""
+    return batch_growth if optimizer == "sgd" else math.sqrt(batch_growth)
+
+
+def target_weights(given: str, names: Sequence[str]) -> list[float]:
+    weights = {name: float(weight) for name, _, weight in (p.rpartition("=") for p in given.split(",") if p)}
+    if stranger := next((name for name in weights if name not in names), None):
+        raise InputError(f"--target-weights names {stranger!r}, but the targets are {', '.join(names[:20])}.")
+    if given and not any(weights.get(name, 1) for name in names):
+        raise InputError("--target-weights gives every target a weight of 0, which leaves nothing to learn.")
+    return [weights.get(name, 1.0) for name in names]
+
+
+def _set_length(c: Choices, data: DataFacts, head_only: bool) -> None:
+    if data.opening:
+        if "epochs" in c:
+            raise InputError("A renderer's frames have no epochs. Give the length of the run as --steps.")
+        if data.opening.ended and data.train_images < c["batch_size"]:
+            raise InputError(
+                f"{c['data']} ends after {data.train_images} frames to train on, which is less than one "
+                f"batch of {c['batch_size']}. Lower --batch-size."
+            )
+        c.setdefault("steps", data.train_images // c["batch_size"] if data.opening.ended else LIVE_STEPS)
+    elif "epochs" in c:
+        c["steps"] = steps_in(c.pop("epochs"), data.train_images, c["batch_size"])
+    epochs, fewest = 20 if head_only and c["views"] else 6 if c["pretrained"] else 30, 100
+    if c["task"] == "detect":  # most of a detector's layers are new, however good its backbone is
+        epochs, fewest = 2 * epochs, steps_in(40, min(data.train_images, 160), c["batch_size"])
+    c.setdefault("steps", max(fewest, steps_in(epochs, data.train_images, c["batch_size"])))
+    c.setdefault("warmup_steps", c["steps"] // 20)
+    c.setdefault("decay_steps", math.ceil(c["steps"] / 3))
 
 
 def _batch_size(images: int, small: bool) -> int:

@@ -1,9 +1,16 @@
 """Tasks by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+from abreast.data.dataset import Dataset
 from abreast.recipe import Recipe
 from abreast.tasks.classify import Classify
+from abreast.tasks.detect import Detect
+from abreast.tasks.regress import Regress
 from abreast.tasks.task import Task
 
-TASKS: dict[str, Callable[[Recipe, Sequence[str]], Task]] = {"classify": Classify}
+TASKS: dict[str, Callable[[Recipe, Dataset], Task]] = {
+    "classify": Classify,
+    "regress": Regress,
+    "detect": Detect,
+}

@@ -6,12 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from abreast.data.item import SPLIT_NAMES, Item, Place, Split
+from abreast.data.item import Item, Place, split_named
 from abreast.data.layout import is_image, read_layout
 from abreast.data.sources import downloads, sql
+from abreast.data.sources.annotated import read_annotated
 from abreast.data.sources.archive import ARCHIVE_NAME, archive_members
+from abreast.data.sources.coco import read_coco
 from abreast.data.sources.folder import file_paths
+from abreast.data.sources.frames import read_frames
 from abreast.data.sources.json_lines import read_json_lines
+from abreast.data.sources.members import Tree
 from abreast.data.sources.parquet import read_parquet
 from abreast.data.sources.reading import FileReader, Reading
 from abreast.data.sources.text_table import read_text_table
@@ -25,7 +29,8 @@ MAX_SHARDS = 100_000
 
 
 def _read_archive(path: Path, reading: Reading) -> Iterator[Item]:
-    return read_tree(f"{path}/", archive_members(path, reading.tell), reading)
+    tree = Tree(f"{path}/", archive_members(path, reading.tell))
+    return iter(read_annotated(tree, reading) or read_tree(tree, reading))
 
 
 # A pattern for the file's name -> its reader. In a folder of several kinds, the first kind is the data.
@@ -41,6 +46,8 @@ FILE_READERS: dict[str, FileReader] = {
 def read_source(data: str, reading: Reading, role: str = "data") -> Iterator[Item]:
     """`role` says whether this is the selection's `data` or its `val`."""
     path = Path(os.path.abspath(os.path.expanduser(data)))
+    if reading.selection.frames and role == "data":
+        return read_frames(data, reading)
     if sql.is_database(data):
         return sql.read_rows(data, role, reading)
     if os.path.isdir(path):
@@ -69,21 +76,43 @@ def lasting_name(data: str) -> str:
 
 
 def _read_folder(folder: Path, reading: Reading) -> Iterator[Item]:
-    """As images in class folders if it has those; else as the shards or tables in it."""
-    paths = list(file_paths(folder))
-    classes = {label for _, label, _ in read_layout(list(filter(is_image, paths)))} - {""}
-    if len(classes) < 2 and not any(map(is_benchmark_file, paths)):
+    """As images with boxes, or in class folders, if it has those; else as the shards or tables in it."""
+    tree = _folder_tree(folder, list(file_paths(folder)))
+    if annotated := read_annotated(tree, reading):
+        return iter(annotated)
+    paths, classes = tree.others, {label for _, label, _ in read_layout(tree.images)} - {""}
+    by_folders = len(classes) > 1 and reading.selection.wanted_task in ("", "classify")
+    if not by_folders and not any(map(is_benchmark_file, paths)):
         for pattern, reader in FILE_READERS.items():
             files = [path for path in paths if re.fullmatch(pattern, path.rpartition("/")[2], re.IGNORECASE)]
             if reader in (read_text_table, read_json_lines) and len(files) > 1:
                 # Beside the tables of the splits there are often others, about something else.
-                if not (of_splits := list(filter(_split_named, files))):
+                if not (of_splits := list(filter(split_named, files))):
                     raise InputError(f"{folder} has several tables, such as {files[0]}. Give one as DATA.")
                 files = of_splits
             if files:
                 return _read_files([folder / file for file in files], reading)
+    return read_tree(tree, reading)
+
+
+def _read_coco_file(path: Path, reading: Reading) -> Iterator[Item]:
+    """Its images are beside it; or, if it lies in a folder without any, beside that."""
+    given = reading.selection.image_root
+    for folder in [Path(os.path.abspath(os.path.expanduser(given)))] if given else path.parents[:2]:
+        if images := list(filter(is_image, file_paths(folder))):
+            break
+    else:
+        raise InputError(f"There are no images near {path}. Name their folder with --image-root.")
+    if not (items := read_coco(_folder_tree(folder, [os.path.relpath(path, folder), *images]), reading)):
+        raise InputError(
+            f"{path} is not COCO JSON with boxes. For a table, save one object a line, as .jsonl."
+        )
+    return iter(items)
+
+
+def _folder_tree(folder: Path, paths: Sequence[str]) -> Tree:
     root = os.path.join(folder, "")
-    return read_tree(root, _FilesUnder(root, paths), reading)
+    return Tree(root, _FilesUnder(root, paths))
 
 
 class _FilesUnder(Mapping[str, Place]):
@@ -105,7 +134,7 @@ class _FilesUnder(Mapping[str, Place]):
 def _read_files(files: Sequence[Path], reading: Reading) -> Iterator[Item]:
     """Where the files' names speak of different splits, those are their items' splits."""
     common = os.path.commonpath(files)
-    splits = [_split_named(os.path.relpath(file, common)) for file in files]
+    splits = [split_named(os.path.relpath(file, common)) for file in files]
     for file, split in zip(files, splits, strict=True):
         try:
             items = _reader(file)(file, reading)
@@ -124,17 +153,14 @@ def _reader(file: Path) -> FileReader:
             return reader
     if is_benchmark_file(file.name) or is_image(file.name):
         raise InputError(f"{file} is only part of a data set. Give the folder that holds all of it.")
-    if file.suffix.lower() == ".txt":
-        return read_text_table
+    if file.suffix.lower() in (".yaml", ".yml"):  # YOLO's, which names the classes of its folder
+        return lambda path, reading: _read_folder(path.parent, reading)
+    if alone := {".txt": read_text_table, ".json": _read_coco_file}.get(file.suffix.lower()):
+        return alone
     raise InputError(
-        f"{file} is not a kind of file that abreast reads: tar, zip, CSV, TSV, JSON Lines, Parquet, TFRecord "
-        "or SQLite, known by the end of its name. Save a spreadsheet as CSV."
+        f"{file} is not a kind of file that abreast reads: tar, zip, CSV, TSV, JSON Lines, COCO JSON, "
+        "Parquet, TFRecord or SQLite, known by the end of its name. Save a spreadsheet as CSV."
     )
-
-
-def _split_named(path: str) -> Split:
-    words = reversed(re.findall("[a-z]+", path.lower()))
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), Split.UNSAID)
 
 
 def _expand(pattern: str) -> list[Path]:

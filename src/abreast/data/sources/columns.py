@@ -1,6 +1,6 @@
 """Which column of a table is which, and what its cells mean."""
 
-import math
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -10,6 +10,7 @@ from typing import Any
 
 from abreast.data.item import SPLIT_NAMES, Split
 from abreast.data.sources.reading import Reading
+from abreast.data.targets import label_text
 from abreast.errors import InputError, did_you_mean
 from abreast.events import Note
 
@@ -36,16 +37,53 @@ USUAL_NAMES = {
     "split": ("split", "subset", "set", "partition"),
 }
 
-# How spreadsheets and data frames write an empty cell. "None" is a usual name for a class, so it stays one.
-_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "<NA>", "-"}
+
+# The names of a box's four numbers, by what they mean.
+BOX_NAMES = {
+    "corners": (
+        "xmin ymin xmax ymax",
+        "x1 y1 x2 y2",
+        "x0 y0 x1 y1",
+        "left top right bottom",
+    ),
+    "centre": (
+        *(f"{centre} {size}" for centre in ("xcenter ycenter", "cx cy") for size in ("w h", "width height")),
+    ),
+    "corner": (
+        "bbox_x bbox_y bbox_width bbox_height",
+        "bbox_x bbox_y bbox_w bbox_h",
+        *(
+            f"{corner} {size}"
+            for corner in ("x y", "left top", "xmin ymin")
+            for size in ("w h", "width height")
+        ),
+    ),
+}
+_BESIDE_BOXES = {
+    "crowd": ("iscrowd", "crowd", "difficult"),
+    "height": ("image_height", "height"),
+    "width": ("image_width", "width"),
+}
+_NO_TARGETS = re.compile(r"|id|index|idx|unnamed\d*|row|no|frame|time(stamp)?|image(id|height|width|format)")
 
 
 @dataclass(frozen=True)
 class Columns:
     image: int
-    label: int
     split: int | None
     group: int | None
+    task: str
+    target: dict[str, int]  # "label"; or a regression's by their names; or a box's by their roles
+    box_form: str = ""
+    doubt: str = ""  # if the targets are a guess: what to say should the rows not bear it out
+
+    @property
+    def label(self) -> int | None:
+        return None if self.task == "regress" else self.target.get("label")
+
+    @property
+    def numbers(self) -> list[int]:
+        return [column for column in self.target.values() if column != self.label]
 
 
 def plain_name(name: str) -> str:
@@ -57,54 +95,85 @@ def names_for(role: str, reading: Reading) -> list[str]:
     return [plain_name(name) for name in ([given] if given else USUAL_NAMES[role])]
 
 
-def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Columns:
-    selection, plain = reading.selection, [plain_name(name) for name in header]
+def box_columns(header: Sequence[str]) -> tuple[str, list[int]] | None:
+    plain = [plain_name(name) for name in header]
+    for form, spellings in BOX_NAMES.items():
+        for names in ([plain_name(name) for name in spelling.split()] for spelling in spellings):
+            if set(names) <= set(plain):
+                return form, [plain.index(name) for name in names]
+    return None
 
-    def find(names: Sequence[str], what: str, flag: str, given: str, needed: bool) -> int | None:
-        present = [name for name in names if name in plain]
-        if not present and (given or needed):
-            wanted = f"named {given!r}.{did_you_mean(given, header)}" if given else f"for the {what}."
-            listed = ", ".join(repr(name[:40]) for name in header[:20]) or "none"
+
+def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Columns:
+    selection, names = reading.selection, _Header(header, origin, reading)
+    image, split = names.for_role("image"), names.for_role("split")
+    if image is None:
+        raise InputError(names.lack("for the image.", "--image-column"))
+    group = names.given(selection.group_by, "--group-by") if selection.group_by else None
+    columns, task = functools.partial(Columns, image, split, group), selection.wanted_task
+    if selection.targets and task == "regress":
+        return columns(task, {name: names.given(name, "--targets") for name in selection.targets})
+    label, box = names.for_role("label"), box_columns(header)
+    if task == "detect" or (box and label is not None and not task):
+        if not box:
+            raise InputError(names.lack("for the boxes, as xmin, ymin, xmax and ymax.", ""))
+        roles = dict(zip("abcd", box[1], strict=True)) | ({} if label is None else {"label": label})
+        for role, usual in _BESIDE_BOXES.items():
+            found = (names.plain.index(name) for name in map(plain_name, usual) if name in names.plain)
+            if (column := next(found, None)) is not None and column not in box[1]:
+                roles[role] = column
+        return columns("detect", roles, box[0])
+    if label is not None and not (selection.angles and names.plain[label] != plain_name(selection.angles[0])):
+        return (
+            columns("regress", {header[label]: label}) if task == "regress" else columns("", {"label": label})
+        )
+    if task == "classify":
+        raise InputError(names.lack("for the label.", "--label-column"))
+    others = {
+        header[column]: names.given(header[column], "--targets")
+        for column, name in enumerate(names.plain)
+        if column not in (image, split, group) and not _NO_TARGETS.fullmatch(name)
+    }
+    doubt = names.lack("of numbers.", "--targets") if task else names.lack("for the label.", "--label-column")
+    return columns("regress", others, doubt=doubt)
+
+
+class _Header:
+    def __init__(self, header: Sequence[str], origin: str, reading: Reading) -> None:
+        self._header, self._origin, self._reading = header, origin, reading
+        self.plain = [plain_name(name) for name in header]
+
+    def given(self, name: str, flag: str) -> int:
+        if plain_name(name) not in self.plain:
+            raise InputError(self.lack(f"named {name!r}.{did_you_mean(name, self._header)}", flag))
+        found = self.plain.index(plain_name(name))
+        if self.plain.count(plain_name(name)) > 1:
             raise InputError(
-                f"{origin} has no column {wanted} It has {listed}. Name the right one with {flag}."
+                f"{self._origin} has two columns named {self._header[found]!r}. Rename one of them."
             )
-        if not present:
-            return None
-        found, *others = (plain.index(name) for name in present)
-        if plain.count(present[0]) > 1:
-            raise InputError(f"{origin} has two columns named {header[found]!r}. Rename one of them.")
-        if others and not header[found].startswith("image/"):
-            choice = f"{header[found]!r}, not from {header[others[0]]!r}"
-            reading.tell(Note(f"The {what} is taken from the column {choice}. {flag} names another."))
         return found
 
-    image, label, split = (
-        find(names_for(role, reading), role, f"--{role}-column", getattr(selection, f"{role}_column"), needed)
-        for role, needed in (("image", True), ("label", True), ("split", False))
-    )
-    assert image is not None
-    assert label is not None
-    groups = [plain_name(selection.group_by)] if selection.group_by else []
-    return Columns(image, label, split, find(groups, "group", "--group-by", selection.group_by, False))
+    def for_role(self, role: str) -> int | None:
+        flag = f"--{role}-column"
+        if given := getattr(self._reading.selection, f"{role}_column"):
+            return self.given(given, flag)
+        if not (present := [name for name in names_for(role, self._reading) if name in self.plain]):
+            return None
+        found, header = self.given(present[0], flag), self._header
+        if present[1:] and not header[found].startswith("image/"):
+            choice = f"{header[found]!r}, not from {header[self.plain.index(present[1])]!r}"
+            self._reading.tell(Note(f"The {role} is taken from the column {choice}. {flag} names another."))
+        return found
+
+    def lack(self, what: str, flag: str) -> str:
+        listed = ", ".join(repr(name[:40]) for name in self._header[:20]) or "none"
+        remedy = f"Name the right one with {flag}." if flag else "Rename them."
+        return f"{self._origin} has no column {what} It has {listed}. {remedy}"
 
 
 def refuse_groups(origin: str, reading: Reading) -> None:
     if reading.selection.group_by:
         raise InputError(f"--group-by names a column, and {origin} has none. List the images in a table.")
-
-
-def label_text(value: Any) -> str:
-    """A class's name; empty if there is none. 3, 3.0 and "3" are one class."""
-    if isinstance(value, list | tuple) and len(value) <= 1:
-        value = value[0] if value else None
-    if isinstance(value, list | tuple | dict):
-        raise ValueError(f"{str(value)[:40]} is several values, and an image can have only one class")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    text = re.sub(r"\0|\x1b\[[0-9;]*m", "", text)  # padding of fixed-width exports; a terminal's colours
-    text = unicodedata.normalize("NFC", " ".join(text.split()))
-    return "" if text in _NO_VALUE else re.sub(r"^(-?\d+)[.,]00?$", r"\1", text)
 
 
 def split_of(value: Any) -> Split:

@@ -25,7 +25,8 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Item]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20) as file:
             header = file.schema_arrow.names
             columns = find_columns(header, str(path), reading)
-            names = _hugging_face_names(file.schema_arrow.metadata, header[columns.label])
+            label = "" if columns.label is None else header[columns.label]
+            names = _hugging_face_names(file.schema_arrow.metadata, label)
             table = Table(str(path), "row", path, columns, _rows(path, file, columns), path.parent, names)
             yield from read_table(table, reading)
     except pyarrow.ArrowException as error:
@@ -34,9 +35,8 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Item]:
 
 def _rows(path: Path, file: Any, columns: Columns) -> Iterator[Row]:
     header = file.schema_arrow.names
-    needed = {
-        header[n] for n in (columns.image, columns.label, columns.split, columns.group) if n is not None
-    }
+    wanted = (columns.image, columns.split, columns.group, *columns.target.values())
+    needed = {header[column] for column in wanted if column is not None}
     number = 0
     for group in range(file.num_row_groups):
         facts = file.metadata.row_group(group)

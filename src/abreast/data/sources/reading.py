@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from abreast.data.item import Item
+from abreast.data.sources.members import Tree
 from abreast.events import Listener
 from abreast.recipe import Selection
 
@@ -13,6 +14,7 @@ from abreast.recipe import Selection
 class Reading:
     selection: Selection
     tell: Listener
+    tree: Tree | None = None  # where a table's images are, if they have been listed already
 
 
 FileReader = Callable[[Path, Reading], Iterator[Item]]

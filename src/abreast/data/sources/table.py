@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -15,9 +16,12 @@ from typing import Any
 from abreast.data.decode import MAX_FILE_BYTES, too_large
 from abreast.data.item import Item, Place, Split
 from abreast.data.layout import is_image
-from abreast.data.sources.columns import Columns, label_text, split_of
+from abreast.data.sources.cells import confirmed, joined_boxes, target_reader
+from abreast.data.sources.columns import Columns, split_of
+from abreast.data.sources.members import Tree
 from abreast.data.sources.reading import Reading
 from abreast.data.sources.spool import Entry, spooled
+from abreast.data.targets import label_text
 from abreast.errors import InputError
 
 Row = tuple[int, Sequence[Any]]  # its number in messages, and its cells
@@ -56,11 +60,21 @@ def read_table(table: Table, reading: Reading) -> Iterator[Item]:
         if not (more := list(itertools.islice(table.rows, 1))):
             break
         first += more
-    cells = [_image(cells[table.columns.image]) for _, cells in first]
-    rows = itertools.chain(first, table.rows)
-    if any(map(_is_content, cells)):
-        return _of_contents(table, rows, reading)
-    return _of_paths(table, rows, *_find_root(table, [_path(cell) for cell in cells if cell], reading))
+    sample = [cells for _, cells in first]
+    table = dataclasses.replace(table, columns=confirmed(table.columns, sample, reading))
+    images, rows = (
+        [_image(cells[table.columns.image]) for cells in sample],
+        itertools.chain(first, table.rows),
+    )
+    if any(map(_is_content, images)):
+        items = _of_contents(table, rows, reading)
+    elif reading.tree:
+        items = _of_members(table, rows, reading.tree, reading)
+    else:
+        root, suffix = _find_root(table, [_path(cell) for cell in images if cell], reading)
+        items = _of_paths(table, rows, root, suffix, reading)
+    # A record has all the boxes of its image.
+    return joined_boxes(items) if table.columns.task == "detect" and table.unit != "record" else items
 
 
 def _image(cell: Any) -> Any:
@@ -79,44 +93,31 @@ def _path(cell: Any) -> str:
     return str(cell).strip().replace("\\", "/").removeprefix("./")
 
 
-def _item_maker(table: Table) -> Callable[[str, Place, int, Any, Any, Any, str], Item]:
-    # A table has few different labels and splits, and may have millions of rows.
-    @functools.lru_cache(maxsize=2**16, typed=True)
-    def label_of(value: Any) -> str:
-        text = label_text(value)
-        if table.class_names is None or text in ("", "-1"):
-            return text if table.class_names is None else ""
-        if text not in table.class_names:
-            raise ValueError(f"the label {text} is not among the {len(table.class_names)} that have names")
-        return table.class_names[text]
-
+def _item_maker(table: Table, reading: Reading) -> Callable[[str, Place, int, Sequence[Any], str], Item]:
+    """It takes the row's cells as `_facts` gives them."""
+    target_of = target_reader(table.columns, table.class_names, reading)
     cached_split_of, grouped = functools.lru_cache(split_of), table.columns.group is not None
 
-    def make(name: str, place: Place, number: int, label: Any, split: Any, group: Any, key: str) -> Item:
+    def make(name: str, place: Place, number: int, facts: Sequence[Any], key: str) -> Item:
+        split, group, *cells = facts
         try:
-            label = label_of(label_text(label) if isinstance(label, list | dict) else label)
             if grouped and not (key := label_text(group)):
                 raise ValueError("its cell in the --group-by column is empty")
-            return Item(
-                name, place, label, Split.UNSAID if split is None else cached_split_of(str(split)), key
-            )
+            side = Split.UNSAID if split is None else cached_split_of(str(split))
+            return Item(name, place, target_of(cells), side, key)
         except ValueError as error:
             raise InputError(f"{table.origin}, {table.unit} {number}: {error}.") from None
 
     return make
 
 
-def _facts(columns: Columns) -> Callable[[Sequence[Any]], tuple[Any, Any, Any]]:
-    label, split, group = columns.label, columns.split, columns.group
-    return lambda cells: (
-        cells[label],
-        None if split is None else cells[split],
-        None if group is None else cells[group],
-    )
+def _facts(columns: Columns) -> Callable[[Sequence[Any]], list[Any]]:
+    wanted = (columns.split, columns.group, *columns.target.values())
+    return lambda cells: [None if column is None else cells[column] for column in wanted]
 
 
-def _of_paths(table: Table, rows: Iterable[Row], root: str, suffix: str) -> Iterator[Item]:
-    make, facts, column = _item_maker(table), _facts(table.columns), table.columns.image
+def _of_paths(table: Table, rows: Iterable[Row], root: str, suffix: str, reading: Reading) -> Iterator[Item]:
+    make, facts, column = _item_maker(table, reading), _facts(table.columns), table.columns.image
     for number, cells in rows:
         cell = _image(cells[column])
         path = "" if cell is None else _path(cell)
@@ -126,12 +127,25 @@ def _of_paths(table: Table, rows: Iterable[Row], root: str, suffix: str) -> Iter
             file, key = _as_on_disk(file), unicodedata.normalize("NFC", key)
         # Only odd ones are looked for now: a line of totals, say, must not become a class.
         if not is_image(key) and not os.path.isfile(file):
-            name = f"{table.origin}, {table.unit} {number}"
-            yield Item(
-                name, Place(file), damage=f"{path[:80]!r} is no image file" if path else "it has no image"
-            )
+            yield _without_image(table, number, path)
         else:
-            yield make(file, Place(file), number, *facts(cells), key)
+            yield make(file, Place(file), number, facts(cells), key)
+
+
+def _of_members(table: Table, rows: Iterable[Row], tree: Tree, reading: Reading) -> Iterator[Item]:
+    """The table lies in a folder or an archive, and its images may be anywhere in that."""
+    make, facts = _item_maker(table, reading), _facts(table.columns)
+    for number, cells in rows:
+        path = _path(cells[table.columns.image])
+        if found := tree.find_image(path, table.origin.removeprefix(tree.root)):
+            yield make(tree.root + found, tree.files[found], number, facts(cells), path)
+        else:
+            yield _without_image(table, number, path)._replace(damage=tree.lack_of(path))
+
+
+def _without_image(table: Table, number: int, path: str) -> Item:
+    damage = f"{path[:80]!r} is no image file" if path else "it has no image"
+    return Item(f"{table.origin}, {table.unit} {number}", Place(path), damage=damage)
 
 
 def _as_on_disk(file: str) -> str:
@@ -143,7 +157,14 @@ def _as_on_disk(file: str) -> str:
 def _find_root(table: Table, paths: Sequence[str], reading: Reading) -> tuple[str, str]:
     """The folder, and the suffix for names that have none, with which the most of `paths` exist."""
     home, given = table.home, reading.selection.image_root
-    near = (home, home / "images", home / table.file.stem, home.parent, home.parent.parent)
+    near = (
+        home,
+        home / "images",
+        home / table.file.stem,
+        home.parent,
+        home.parent / "images",
+        home.parent.parent,
+    )
     roots = [
         os.path.join(os.path.abspath(os.path.expanduser(root)), "") for root in ([given] if given else near)
     ]
@@ -176,15 +197,13 @@ def _of_contents(table: Table, rows: Iterable[Row], reading: Reading) -> Iterato
                 content, kept = (cell.content, cell.place) if isinstance(cell, Stored) else (cell, cell)
                 yield (number, said, hashlib.sha256(content).hexdigest()[:16], ""), kept
 
-    make, purpose = _item_maker(table), (table.origin, table.columns)
+    first_places: dict[str, Place] = {}
+    make, purpose = _item_maker(table, reading), (table.origin, table.columns, table.class_names)
     for (number, said, key, damage), place in spooled(Place(str(table.file)), purpose, entries, reading.tell):
         name = f"{table.origin}, {table.unit} {number}"
-        label, split, group = said
-        yield (
-            Item(name, place, damage=damage)
-            if damage
-            else make(name, place, number, label, split, group, key)
-        )
+        if table.columns.task == "detect":  # an image comes again with each of its boxes
+            place = first_places.setdefault(key, place)
+        yield Item(name, place, damage=damage) if damage else make(name, place, number, said, key)
 
 
 def _content(cell: Any) -> bytes | Stored | Damaged:

@@ -35,6 +35,16 @@ def encoding_of(path: Path, tell: Listener) -> str:
     return "utf-8-sig"
 
 
+def text_in(content: bytes) -> str:
+    """Of a small file, by the same rules. Raises UnicodeError."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
+
+
 def lines_of(path: Path, encoding: str) -> Iterator[str]:
     with path.open(encoding=encoding, newline="") as file:
         try:

@@ -9,31 +9,38 @@ from pathlib import Path
 from abreast.data.item import Item
 from abreast.data.layout import is_image
 from abreast.data.sources.columns import Columns, find_columns, names_for, plain_name
+from abreast.data.sources.decimals import Decimals
 from abreast.data.sources.reading import Reading
 from abreast.data.sources.table import Row, Table, read_table
 from abreast.data.sources.text import MAX_LINE, encoding_of, lines_of
 from abreast.errors import InputError
 
 TITLE_LINES = 50  # the header must be among the first so many
+DECIMAL_LINES = 1000  # and so many show whether a comma or a point marks decimals
 
 _DELIMITERS = ",;\t|"
 
 
-def read_text_table(path: Path, reading: Reading) -> Iterator[Item]:
+def read_text_table(path: Path, reading: Reading, origin: str = "") -> Iterator[Item]:
+    """`origin` is how messages speak of it, if not by its path."""
     csv.field_size_limit(MAX_LINE)
     lines = lines_of(path, encoding_of(path, reading.tell))
     top = list(itertools.islice(lines, TITLE_LINES))
     if not any(line.strip() for line in top):
         raise InputError(f"{path} is empty.")
     skip, delimiter, header = _find_header(top, reading)
-    columns = find_columns(header, str(path), reading)
-    rows = _rows(path, itertools.chain(top[skip:], lines), skip, delimiter, header, columns)
-    return read_table(Table(str(path), "line", path, columns, rows, path.parent), reading)
+    origin = origin or str(path)
+    columns = find_columns(header, origin, reading)
+    rows = _rows(origin, itertools.chain(top[skip:], lines), skip, delimiter, header, columns)
+    if columns.numbers:
+        rows = _with_plain_numbers(origin, rows, columns.numbers, delimiter)
+    return read_table(Table(origin, "line", path, columns, rows, path.parent), reading)
 
 
 def _find_header(top: Sequence[str], reading: Reading) -> tuple[int, str, list[str]]:
     """Lines to skip, delimiter and names: from the first line that names the most of what is needed."""
     wanted = [set(names_for(role, reading)) for role in ("image", "label")]
+    wanted.append(set(map(plain_name, reading.selection.targets)))
     readings = [
         (number + 1, delimiter, [cell.strip() for cell in _cells(line[:10_000], delimiter)])
         for number, line in enumerate(top)
@@ -56,12 +63,12 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _rows(
-    path: Path, lines: Iterator[str], skipped: int, delimiter: str, header: list[str], columns: Columns
+    origin: str, lines: Iterator[str], skipped: int, delimiter: str, header: list[str], columns: Columns
 ) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     width = max(number for number, name in enumerate(header, 1) if name)
     image, label, image_name = columns.image, columns.label, header[columns.image]
-    number = skipped
+    number, watched = skipped, () if columns.doubt else columns.target.values()
     try:
         for cells in reader:
             began, number = number + 1, skipped + reader.line_num
@@ -71,18 +78,30 @@ def _rows(
                 raise csv.Error(
                     f"it has more cells than the header's {width}; put quotes round a cell with {delimiter!r}"
                 )
-            if number > began and ("\n" in cells[label] or not _quotes_close(cells)):
+            if number > began and (any("\n" in cells[n] for n in watched) or not _quotes_close(cells)):
                 raise csv.Error("a quote opens here and swallows the lines that follow; close or remove it")
             # Blank rows, and the header again where files were joined.
             if cells[image].strip() in ("", image_name) and (
                 cells[image].strip() or not "".join(cells).strip()
             ):
                 continue
-            if delimiter != "," and "," in cells[label]:
+            if delimiter != "," and label is not None and "," in cells[label]:
                 cells[label] = re.sub(r"^\s*(-?\d+),(\d+)\s*$", r"\1.\2", cells[label])
             yield began, cells
     except csv.Error as error:
-        raise InputError(f"{path}, line {began if number > skipped else skipped + 1}: {error}.") from None
+        raise InputError(f"{origin}, line {began if number > skipped else skipped + 1}: {error}.") from None
+
+
+def _with_plain_numbers(
+    origin: str, rows: Iterator[Row], columns: list[int], delimiter: str
+) -> Iterator[Row]:
+    first = list(itertools.islice(rows, DECIMAL_LINES))
+    decimals = Decimals((cells[column] for _, cells in first for column in columns), delimiter)
+    for number, cells in itertools.chain(first, rows):
+        try:
+            yield number, [decimals.plain(cell) if n in columns else cell for n, cell in enumerate(cells)]
+        except ValueError as error:
+            raise InputError(f"{origin}, line {number}: {error}.") from None
 
 
 def _quotes_close(cells: Sequence[str]) -> bool:

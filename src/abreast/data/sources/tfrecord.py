@@ -5,22 +5,24 @@ import io
 import itertools
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from abreast.data.decode import MAX_FILE_BYTES, raw_image, too_large
-from abreast.data.item import Item, Place
-from abreast.data.sources.columns import class_names, find_columns
+from abreast.data.item import Boxes, Item, Place
+from abreast.data.sources.columns import Columns, class_names, find_columns
 from abreast.data.sources.example import Value, parse_example
+from abreast.data.sources.label_map import label_map_for
 from abreast.data.sources.reading import Reading
 from abreast.data.sources.table import Damaged, Row, Stored, Table, read_table
 from abreast.data.sources.text import encoding_of, lines_of
+from abreast.data.targets import label_text
 from abreast.errors import InputError
 from abreast.runs.checksums import masked_crc
 
 _HEAD = struct.Struct("<QI")  # the payload's length, and that length's checksum
-_NUMBER = "image/class/label"
+_NUMBER, _OBJECT = "image/class/label", "image/object/"
 
 
 class _Record(NamedTuple):
@@ -37,17 +39,57 @@ def read_tfrecord(path: Path, reading: Reading) -> Iterator[Item]:
     header = list({key: None for r in first if isinstance(r.features, dict) for key in r.features})
     if not header:
         raise InputError(f"The first records of {path} are damaged, or are no tf.Example.")
-    names = (
-        None if reading.selection.label_column not in ("", "label", _NUMBER) else _read_labels(path, reading)
+    numbered = enumerate(itertools.chain(first, records), 1)
+    if f"{_OBJECT}bbox/xmin" in header and (
+        reading.selection.wanted_task == "detect" or not (reading.selection.wanted_task or _NUMBER in header)
+    ):
+        yield from _detections(path, numbered, reading)
+        return
+    by_number = (
+        reading.selection.label_column in ("", "label", _NUMBER)
+        and reading.selection.wanted_task != "regress"
     )
+    names = _read_labels(path, reading) if by_number else None
     if names and _NUMBER in header:  # the list of names is the authority
         header = [key for key in header if key == _NUMBER or not key.startswith("image/class/")]
     columns = find_columns(header, str(path), reading)
-    rows = (
-        _row(path, n, record, header, columns.image)
-        for n, record in enumerate(itertools.chain(first, records), 1)
-    )
+    rows = (_row(path, number, record, header, columns.image) for number, record in numbered)
     yield from read_table(Table(str(path), "record", path, columns, rows, path.parent, names), reading)
+
+
+def _detections(path: Path, records: Iterable[tuple[int, _Record]], reading: Reading) -> Iterator[Item]:
+    """With a label map, a box's text is looked up in it. Its number counts only where there is no text."""
+    names = label_map_for(path, reading.selection.label_map)
+    sides = [f"{_OBJECT}bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
+    header = ["image/encoded", "image/height", "image/width", *sides]
+    roles = dict(zip(("height", "width", *"abcd", "label", "crowd"), itertools.count(1), strict=False))
+
+    def rows() -> Iterator[Row]:
+        for number, record in records:
+            features = {} if isinstance(record.features, Damaged) else record.features
+            cells = [*_row(path, number, record, header[:3], 0)[1], *(features.get(key, []) for key in sides)]
+            texts = [f"text:{label_text(text)}" for text in features.get(f"{_OBJECT}class/text", [])]
+            flags = [
+                features.get(_OBJECT + flag) or [0] * len(cells[-1]) for flag in ("is_crowd", "difficult")
+            ]
+            labels = texts or [f"id:{label_text(n)}" for n in features.get(f"{_OBJECT}class/label", [])]
+            yield number, [*cells, labels, [int(any(pair)) for pair in zip(*flags, strict=False)]]
+
+    def named(label: str) -> str:
+        kind, _, said = label.partition(":")
+        if names and kind == "id":
+            return names.by_id.get(int(said), f"id {said}") if said.isdecimal() else said
+        return names.by_text.get(said, said) if names else said
+
+    classes = tuple(names.by_id.values()) if names else ()
+    table = Table(
+        str(path), "record", path, Columns(0, None, None, "detect", roles, "corners"), rows(), path.parent
+    )
+    for item in read_table(table, reading):  # which keeps the rows, so names come afterwards
+        if isinstance(item.target, Boxes):
+            boxes = tuple(box._replace(label=named(box.label)) for box in item.target.boxes)
+            item = item._replace(target=Boxes(boxes, True, item.target.size, classes, ignores_exif=True))
+        yield item
 
 
 def _row(path: Path, number: int, record: _Record, header: list[str], image_column: int) -> Row:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from abreast.data.decode import UnreadableError
-from abreast.data.item import Item, Packing, Place
-from abreast.data.sources.columns import class_names, label_text, refuse_groups, split_of
+from abreast.data.item import Boxes, Item, Packing, Place, Target
+from abreast.data.sources.columns import class_names, refuse_groups, split_of
 from abreast.data.sources.reading import Reading
-from abreast.data.user_dataset import datasets, encode, plain, sample_at, target_checksum
+from abreast.data.targets import TargetReader, plain
+from abreast.data.user_dataset import datasets, encode, sample_at, target_checksum
 from abreast.errors import InputError
 
 _TRIES = 16
@@ -17,6 +18,7 @@ _TRIES = 16
 
 def read_torch_dataset(reference: str, reading: Reading) -> Iterator[Item]:
     refuse_groups(reference, reading)
+    reader = TargetReader(reading.selection)
     with contextlib.redirect_stdout(sys.stderr):
         for part, dataset in datasets(reference).items():
             file = f"{reference}#{part}"
@@ -26,12 +28,18 @@ def read_torch_dataset(reference: str, reading: Reading) -> Iterator[Item]:
                 try:
                     target = sample_at(file, position)[1] if targets is None else plain(targets[position])
                     place = Place(file, position, 0, Packing.ASKED, target_checksum(target))
-                    label = label_text(target)
-                    yield Item(name, place, names.get(label, label), split_of(part), str(position))
+                    yield Item(name, place, _named(reader.read(target), names), split_of(part), str(position))
                 except UnreadableError as reason:
                     yield Item(name, Place(file), damage=str(reason))
                 except ValueError as error:
                     raise InputError(f"{name}: {error}.") from None
+
+
+def _named(target: Target, names: dict[str, str]) -> Target:
+    if isinstance(target, Boxes):
+        boxes = tuple(box._replace(label=names.get(box.label, box.label)) for box in target.boxes)
+        return target._replace(boxes=boxes)
+    return names.get(target, target) if isinstance(target, str) else target
 
 
 def _try_some(file: str, count: int) -> dict[int, Any]:
@@ -54,7 +62,7 @@ def _targets(dataset: Any, tried: dict[int, Any]) -> Sequence[Any] | None:
         with contextlib.suppress(AttributeError, TypeError, LookupError):
             targets: Sequence[Any] = getattr(dataset, attribute)
             if len(targets) == len(dataset) and all(
-                plain(targets[n]) == target for n, target in tried.items()
+                repr(plain(targets[n])) == repr(target) for n, target in tried.items()
             ):
                 return targets
     return None

@@ -1,27 +1,27 @@
 """A tree of files -> items, the same whether it lies in a folder or in an archive."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from abreast.data.decode import UnreadableError
 from abreast.data.fetch import fetch
-from abreast.data.item import Item, Place
-from abreast.data.layout import is_image, read_layout
+from abreast.data.item import Item, Place, Target
+from abreast.data.layout import read_layout
 from abreast.data.sources.cifar import CIFAR_NAME, read_cifar
-from abreast.data.sources.columns import USUAL_NAMES, label_text, refuse_groups
+from abreast.data.sources.columns import USUAL_NAMES, refuse_groups
 from abreast.data.sources.idx import IDX_NAME, read_idx
+from abreast.data.sources.members import Tree
 from abreast.data.sources.reading import Reading
+from abreast.data.targets import TargetReader, is_number, label_text
 
 
 def is_benchmark_file(path: str) -> bool:
     return bool(CIFAR_NAME.search(path) or IDX_NAME.search(path))
 
 
-def read_tree(root: str, files: Mapping[str, Place], reading: Reading) -> Iterator[Item]:
-    """`root` goes before a path to make its name in messages."""
+def read_tree(tree: Tree, reading: Reading) -> Iterator[Item]:
+    root, files, images, others = tree.root, tree.files, tree.images, tree.others
     refuse_groups(root, reading)
-    images = list(filter(is_image, files))
-    others = {path for path in files if not is_image(path)}
     if any(map(CIFAR_NAME.search, others)):
         yield from read_cifar(root, files, reading)
         return
@@ -30,19 +30,24 @@ def read_tree(root: str, files: Mapping[str, Place], reading: Reading) -> Iterat
         return
     layout = list(read_layout(images))
     # A .json beside an image is often about something else, so it speaks only where the folders do not.
-    suffixes = (".cls",) if len({label for _, label, _ in layout} - {""}) > 1 else (".cls", ".json")
+    by_folders = (
+        len({label for _, label, _ in layout} - {""}) > 1 and reading.selection.wanted_task != "regress"
+    )
+    suffixes = (".cls",) if by_folders else (".cls", ".json")
+    reader = TargetReader(reading.selection)
     notes = {path for path in others if path.endswith(suffixes)}
     labelled_by_notes = any(path.endswith(".cls") for path in notes)
-    for path, (split, label, key) in zip(images, layout, strict=True):
+    target: Target
+    for path, (split, target, key) in zip(images, layout, strict=True):
         damage = ""
         if notes:
             try:
                 note = next(filter(notes.__contains__, _notes_on(path, suffixes)), None)
-                said = _label_in(note, files[note], reading) if note else ""
-                label = said or ("" if labelled_by_notes else label)
+                said = _said_in(note, files[note], reader, reading) if note else ""
+                target = said or ("" if labelled_by_notes else target)
             except (UnreadableError, ValueError, RecursionError) as error:
                 damage = f"its label cannot be read: {error}"
-        yield Item(root + path, files[path], label, split, key, damage)
+        yield Item(root + path, files[path], target, split, key, damage)
 
 
 def _notes_on(path: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -52,12 +57,18 @@ def _notes_on(path: str, suffixes: tuple[str, ...]) -> list[str]:
     return [folder + slash + stem + suffix for suffix in suffixes for stem in stems]
 
 
-def _label_in(note: str, place: Place, reading: Reading) -> str:
-    text = fetch(place).decode("utf-8-sig")
+def _said_in(note: str, place: Place, reader: TargetReader, reading: Reading) -> Target:
+    text, selection = fetch(place).decode("utf-8-sig"), reading.selection
     if note.endswith(".cls"):
-        return label_text(text)
-    fields = json.loads(text)
-    names = [reading.selection.label_column] if reading.selection.label_column else USUAL_NAMES["label"]
-    return next(
-        (label_text(fields[name]) for name in names if isinstance(fields, dict) and name in fields), ""
+        return reader.read(text)
+    if not isinstance(fields := json.loads(text), dict):
+        return ""
+    names = [selection.label_column] if selection.label_column else USUAL_NAMES["label"]
+    name = next(filter(fields.__contains__, names), None)
+    if selection.wanted_task != "regress":
+        return label_text(fields[name]) if name else ""
+    if name and not fields.keys() & set(selection.targets):
+        return reader.values(fields[name])
+    return reader.values(
+        {key: value for key, value in fields.items() if key in selection.targets or is_number(value)}
     )

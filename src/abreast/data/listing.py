@@ -1,0 +1,93 @@
+"""A source's items -> those that can be used, all with one kind of target."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator
+
+from abreast.data.boxes import settle_boxes
+from abreast.data.damage import check_damage
+from abreast.data.item import Boxes, Item, task_of
+from abreast.data.passwords import without_passwords
+from abreast.data.sources.catalogue import read_source
+from abreast.data.sources.reading import Reading
+from abreast.data.targets import TargetReader
+from abreast.errors import InputError
+from abreast.events import Event, Listener, Note, Problem, Working
+from abreast.recipe import Selection
+
+NOUNS = {"classify": "a class", "regress": "numbers", "detect": "boxes"}
+_SOURCES = {
+    "classify": "a folder that has one subfolder of images for each class, or a table of images and labels",
+    "regress": "a table of images and numbers, or a renderer",
+    "detect": "a folder in the COCO, VOC or YOLO layout, a table of boxes, or detection records",
+}
+
+
+def usable_items(selection: Selection, role: str, tell: Listener, strict: bool) -> Iterator[Item]:
+    """Unless it is `strict`, no amount of damage is too much."""
+    data, task = without_passwords(getattr(selection, role)), selection.wanted_task
+    reading = Reading(selection, _without_repeats(tell))
+    items = _of_one_task(read_source(getattr(selection, role), reading, role), data, reading)
+    damaged, unlabelled, count, due = [], [], 0, time.monotonic() + 1
+    for count, item in enumerate(items, 1):
+        target = item.target
+        if item.damage:
+            damaged.append(Problem(item.name, item.damage))
+        elif target and not (isinstance(target, dict) and all(map(math.isnan, target.values()))):
+            yield item
+        else:
+            noun = "class" if isinstance(target, str) and task in ("", "classify") else "target"
+            unlabelled.append(Problem(item.name, f"it has no {noun}", "unlabelled"))
+        if not count % 64 and time.monotonic() > due:
+            due = time.monotonic() + 0.25
+            tell(Working("listing images", count))
+    if damaged and (strict or len(damaged) == count):
+        check_damage(len(damaged), count, damaged[0])
+    if len(damaged) + len(unlabelled) == count:
+        task = task or "classify"
+        what = f"{len(unlabelled):,} images, but none has {NOUNS[task]}" if unlabelled else "no images"
+        raise InputError(f"{data} holds {what}. Give {_SOURCES[task]}.")
+    for problem in itertools.chain(damaged, unlabelled):
+        tell(problem)
+
+
+def _of_one_task(source: Iterable[Item], data: str, reading: Reading) -> Iterator[Item]:
+    items, task = iter(source), reading.selection.wanted_task
+    for first in items:
+        if first.damage or first.target == "":
+            yield first
+            continue
+        task = task or task_of(first.target)
+        rest = _checked(itertools.chain([first], items), task, data, reading)
+        yield from settle_boxes(rest, reading.selection.box_frame, reading.tell) if task == "detect" else rest
+
+
+def _checked(items: Iterable[Item], task: str, data: str, reading: Reading) -> Iterator[Item]:
+    kind, numbers = {"classify": str, "regress": dict, "detect": Boxes}[task], TargetReader(reading.selection)
+    for item in items:
+        if isinstance(item.target, kind) or item.damage or item.target == "":
+            yield item
+        elif task == "regress" and isinstance(item.target, str):  # the name of its folder, say
+            try:
+                yield item._replace(target=numbers.values(item.target))
+            except ValueError as error:
+                raise InputError(f"{item.name}: {error}. To regress, give {_SOURCES[task]}.") from None
+        else:
+            raise InputError(
+                f"{item.name} has {NOUNS[task_of(item.target)]}, and to {task} all of {data} must have "
+                f"{NOUNS[task]}. Give {_SOURCES[task]}."
+            )
+
+
+def _without_repeats(tell: Listener) -> Listener:
+    """What holds of one shard holds of them all."""
+    said: set[Event] = set()
+
+    def tell_once(event: Event) -> None:
+        if not isinstance(event, Note) or event not in said:
+            tell(event)
+        if isinstance(event, Note):
+            said.add(event)
+
+    return tell_once

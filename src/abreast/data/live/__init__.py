@@ -1,0 +1,1 @@
+"""Training on frames that are drawn meanwhile: renderer -> ring -> loader."""

@@ -1,0 +1,133 @@
+"""A loader whose training images come out of the ring."""
+
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from abreast.data import augment
+from abreast.data.boxes import sound_boxes
+from abreast.data.cache import CacheShare
+from abreast.data.dataset import Dataset
+from abreast.data.decode import Pixels, reduced
+from abreast.data.draws import Floats, Ints
+from abreast.data.item import Boxes, Target
+from abreast.data.live.ring import End
+from abreast.data.live.supply import Supply
+from abreast.data.loader import Loader, Samples
+from abreast.data.sources.frames import stills_of
+from abreast.data.targets import TargetReader
+from abreast.errors import InputError
+from abreast.events import Listener, Note
+from abreast.ledger import Loading
+from abreast.recipe import Recipe
+
+POLL_SECONDS = 0.001
+
+
+class LiveLoader(Loader):
+    def __init__(
+        self,
+        dataset: Dataset,
+        recipe: Recipe,
+        cache: CacheShare | None,
+        tell: Listener,
+        beat: Callable[[], None],
+        supply: Supply,
+        reader: int,
+    ) -> None:
+        super().__init__(dataset, recipe, cache, tell, beat)
+        self._supply, self._ring, self._reader = supply, supply.ring, reader
+        self._places = {name: place for place, name in enumerate(dataset.outputs.names)}
+        self._targets = TargetReader(recipe)
+        self._targets.read(
+            json.loads(next(stills_of(Path(recipe.frames), "train"))[1])
+        )  # which sets the shape
+        self._interrupted = self._told_of_boxes = False
+
+    def pick(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        return self._supply.timetable.frames_at(start, stop)
+
+    def costs(self, step: int) -> None:
+        """A frame's shape is not known before it is drawn."""
+
+    def wait_for(self, step: int) -> End:
+        """Every replica waits for all of a step's frames, so that all find the same step to be the last."""
+        positions = self._supply.timetable.positions_for(step)
+        self._ring.release(self._reader, positions.start)
+        return End.NONE if self._wait(positions) else self._ring.end
+
+    def left_over(self, step: int) -> int:
+        """Frames that came after the last whole batch."""
+        drawn = self._ring.positions.start + round(self._ring.cost.frames)
+        return max(0, drawn - self._supply.timetable.positions_for(step).stop + self._recipe.batch_size)
+
+    def interrupt(self, wanted: bool) -> None:
+        self._interrupted = wanted
+
+    def costs_so_far(self) -> Loading:
+        frames, seconds, cpu = self._ring.cost
+        return Loading(
+            **vars(super().costs_so_far()) | {"frames": frames, "render": seconds, "render_cpu": cpu}
+        )
+
+    def _samples(self, samples: Ints, views: Ints) -> Samples:
+        backlog, stored = self._supply.backlog, self.dataset.train.array
+        images, targets = [], []
+        for place, frame in enumerate(samples.tolist()):
+            if frame < backlog:
+                own = slice(place, place + 1)
+                (image,), (target,), _ = super()._samples(samples[own] % len(stored), views[own])
+            else:
+                image, target = self._drawn(frame)
+            images.append(image)
+            targets.append(target)
+        return Samples(images, targets, samples)
+
+    def _drawn(self, number: int) -> tuple[Pixels, Any]:
+        timetable, recipe = self._supply.timetable, self._recipe
+        position = timetable.position_of(number)
+        with self.meter.stage("read"):
+            if not self._wait(range(position, position + 1)):
+                raise CancelledError  # a thread has read ahead to a step that will not be
+            frame = self._ring.frame(position)
+        try:
+            target = self._in_outputs(self._targets.read(json.loads(frame.target)), frame.pixels)
+        except ValueError as error:
+            raise InputError(f"{recipe.data}, frame {timetable.first_index + number:,}: {error}.") from None
+        pixels = reduced(frame.pixels, self._sides[not recipe.crops])
+        return pixels if recipe.crops else augment.fit(pixels, recipe), target
+
+    def _in_outputs(self, target: Target, pixels: Pixels) -> int | Floats:
+        if isinstance(target, str):
+            return self._place(target, "--classes")
+        if isinstance(target, Boxes):
+            height, width = pixels.shape[:2]
+            boxes, faults = sound_boxes(target, (height, width))
+            if faults and not self._told_of_boxes and not self._reader:
+                self._told_of_boxes = True
+                self._tell(Note(f"Some of the renderer's boxes are {next(iter(faults))}."))
+            rows = [(*box.corners, self._place(box.label, "--classes"), box.crowd) for box in boxes.boxes]
+            return np.array(np.reshape(rows, (-1, 6)) / (width, height, width, height, 1, 1))
+        values = np.full(len(self._places), np.nan)
+        values[[self._place(name, "--targets") for name in target]] = list(target.values())
+        return values
+
+    def _place(self, name: str, flag: str) -> int:
+        if name not in self._places:
+            raise ValueError(f"{name!r} was in none of the first frames. Name them all with {flag}")
+        return self._places[name]
+
+    def _wait(self, positions: range) -> bool:
+        """The launcher watches the renderers, so waiting for them is no sign that this replica hangs."""
+        positions = range(max(positions.start, self._supply.backlog), positions.stop)
+        while not self._ring.has(positions):
+            if self._interrupted or self._ring.end:
+                return self._ring.has(positions)
+            self._beat()
+            time.sleep(POLL_SECONDS)
+        return True

@@ -1,0 +1,94 @@
+"""COCO's JSON."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from abreast.data.decode import UnreadableError
+from abreast.data.fetch import fetch
+from abreast.data.item import Box, Boxes, Item, Place, Split, split_named
+from abreast.data.sources.columns import class_names
+from abreast.data.sources.members import Tree
+from abreast.data.sources.reading import Reading
+from abreast.data.sources.text import text_in
+from abreast.data.targets import label_text, number_in
+from abreast.errors import InputError
+
+MAX_BYTES = 2**31 - 2**20
+MOST_FILES = 100  # that are looked into
+
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+
+
+def read_coco(tree: Tree, reading: Reading) -> list[Item]:
+    names = {path: path.rpartition("/")[2].lower() for path in tree.with_suffix(".json")}
+    # One that is named after an image is about that image alone.
+    paths = [path for path, name in names.items() if not tree.has_image(name.removesuffix(".json"))]
+    paths = [path for path in paths if not names[path].startswith(_OTHER_TASKS)] or paths
+    documents = {path: found for path in paths[:MOST_FILES] if (found := _document(tree, path))}
+    splits = [split_named(path) for path in documents]
+    if any(splits):  # beside those of the splits there may be one of everything
+        documents = {path: document for path, document in documents.items() if split_named(path)}
+    elif len({path.rpartition("/")[0] for path in documents}) < len(documents):
+        raise InputError(
+            f"{tree.root} has several COCO files, such as {next(iter(documents))}. Give one as DATA."
+        )
+    items = []
+    for path, document in documents.items():
+        try:
+            own = list(_items(tree, path, document))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{tree.root}{path} is not sound COCO: {cause}.") from None
+        split = split_named(path) if len(documents) > 1 else Split.UNSAID
+        items += [item._replace(split=split) for item in own]
+    return items
+
+
+def _document(tree: Tree, path: str) -> dict[str, Any] | None:
+    """None if it is about something else."""
+    content = b""
+    try:
+        content = fetch(tree.files[path], limit=MAX_BYTES)
+        document = json.loads(text_in(content))
+    except (UnreadableError, ValueError, RecursionError) as error:
+        if content and b'"bbox"' not in content and b'"images"' not in content:
+            return None
+        if isinstance(error, UnreadableError) or content:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise InputError(f"{tree.root}{path} cannot be read as JSON: {cause}.") from None
+        return None
+    if isinstance(document, dict) and "images" in document and isinstance(document.get("annotations"), list):
+        return document if any(isinstance(a, dict) and "bbox" in a for a in document["annotations"]) else None
+    return None
+
+
+def _items(tree: Tree, path: str, document: dict[str, Any]) -> Iterator[Item]:
+    """Ids mean nothing outside their file, so classes go by name."""
+    categories = {int(category["id"]): category["name"] for category in document["categories"]}
+    names = class_names(dict(sorted(categories.items())))
+    boxes: dict[str, list[Box]] = defaultdict(list)
+    for entry in document["annotations"]:
+        numbers = [number_in(part, "a bbox") for part in entry.get("bbox") or [math.nan] * 4]
+        if len(numbers) != 4:
+            raise ValueError(f"the bbox {numbers[:6]} is not x, y, width and height")
+        (left, top, width, height), category = numbers, label_text(entry["category_id"])
+        crowd = label_text(entry.get("iscrowd")).lower() in ("1", "true")
+        box = Box(names.get(category, f"id {category}"), (left, top, left + width, top + height), crowd)
+        boxes[label_text(entry["image_id"])].append(box)
+    classes, ids = tuple(names.values()), set()
+    for image in document["images"]:
+        name, number = str(image["file_name"]), label_text(image["id"])
+        if number in ids:
+            raise ValueError(f"two images have the id {number}")
+        ids.add(number)
+        if found := tree.find_image(name, path):
+            size = number_in(image.get("height"), "a height"), number_in(image.get("width"), "a width")
+            target = Boxes(tuple(boxes[number]), size=size, classes=classes)
+            yield Item(tree.root + found, tree.files[found], target, key=name)
+        else:
+            yield Item(f"{tree.root}{path}, image {number}", Place(name), damage=tree.lack_of(name))
+    for number in boxes.keys() - ids:
+        yield Item(f"{tree.root}{path}, image {number}", Place(""), damage="it has boxes, but is not listed")

@@ -1,0 +1,79 @@
+"""Waiting for a renderer, or sharing the cores with one: more of them, against using each frame again."""
+
+from collections.abc import Iterator, Sequence
+
+from abreast.diagnosis.finding import Finding
+from abreast.diagnosis.observed import Observed
+from abreast.diagnosis.suspect import LEAST_GAIN, Suspect, with_flags
+from abreast.ledger import stepping_seconds
+from abreast.planner.rendering import MOST_RENDERERS
+
+MORE_USES = (2, 4, 8)  # times the present number. Past that a frame has little left to teach
+
+
+def slow_renderer(run: Observed) -> Iterator[Suspect]:
+    books, plan, recipe = run.mean, run.plan, run.recipe
+    if not (recipe.frames and books.frames and run.images):
+        return
+    cores = plan.machine.usable_cores
+    seconds, cpu = books.render / books.frames, books.render_cpu / books.frames
+    now, frames = stepping_seconds(books.ledger), run.images / plan.machines
+    resizing = books.cpu * (not plan.loader_threads)
+    # The steps as they would be if frames cost nothing.
+    busy = books.slices + books.update + books.copy + books.other + resizing
+    busy += (
+        books.exchange
+        if plan.on_gpus
+        else min(books.exchange, 0.1 * busy) - min(books.queued, books.render_cpu)
+    )
+    waiting = max(0.0, books.input - resizing)
+    lost = min(now - busy, waiting + (0 if plan.on_gpus else books.render_cpu))
+
+    def takes(renderers: int, reuse: int) -> float:
+        drawn = frames / reuse
+        if plan.on_gpus:
+            return max(
+                busy, drawn * seconds / renderers, drawn * cpu / max(1, cores - plan.replicas / plan.machines)
+            )
+        return max(busy + drawn * cpu / cores, drawn * seconds / renderers)
+
+    def gain(renderers: int, reuse: int) -> float:
+        # What the model misses of the present, it will miss of the future in the same proportion.
+        return run.gain(now * (1 - takes(renderers, reuse) / takes(plan.renderers, recipe.reuse)))
+
+    text = (
+        f"The renderer is the bottleneck: a frame takes {1000 * seconds:,.3g} ms, {1000 * cpu:,.3g} of them "
+        f"on a core, and there {'is one renderer' if plan.renderers == 1 else f'are {plan.renderers}'}. "
+        f"Training waits for frames {run.share(waiting)} of the time"
+        + f", and drawing takes {run.share(books.render_cpu / cores)} of its cores" * (not plan.on_gpus)
+        + "."
+    )
+    counts = range(plan.renderers, max(plan.renderers, MOST_RENDERERS) + 1)
+    more = _least_as_good(counts, [gain(count, recipe.reuse) for count in counts], 0.97)
+    if gain(more, recipe.reuse) >= LEAST_GAIN:
+        why = "more frames are drawn at once"
+        yield Suspect(lost, with_flags("input", text, {"renderers": more}, why, gain(more, recipe.reuse)))
+        text = "Frames can also be drawn less often."
+    else:
+        text += f" More renderers would gain nothing ({gain(more + 1, recipe.reuse):.2f}x): the cores are all busy."
+    uses = [recipe.reuse * factor for factor in MORE_USES]
+    reuse = _least_as_good(uses, [gain(plan.renderers, count) for count in uses], 0.85)
+    varies = recipe.augment != "none" or recipe.flip or recipe.jitter
+    why = f"each frame is trained on {reuse} times, " + (
+        "with fresh augmentation" if varies else "and --jitter 0.2 would vary it, if brightness is no target"
+    )
+    yield Suspect(
+        lost,
+        with_flags("input", text, {"reuse": reuse}, why, gain(plan.renderers, reuse), changes_recipe=True),
+    )
+
+
+def large_frames(run: Observed) -> Iterator[Suspect]:
+    if run.recipe.frames and (lost := min(run.mean.input, run.mean.augment)):
+        text = f"Resizing and augmenting the frames takes {run.share(lost)} of the time."
+        remedy = "Draw them at the model's size, {}x{}.".format(*run.recipe.image_size)
+        yield Suspect(lost, Finding("input", text, remedy))
+
+
+def _least_as_good(choices: Sequence[int], gains: Sequence[float], share: float) -> int:
+    return next(choice for choice, gain in zip(choices, gains, strict=True) if gain >= share * max(gains))
