@@ -6,7 +6,11 @@ from pathlib import Path
 
 from abreast.hardware.cache_folder import cache_folder
 
-ARCHIVES = {"flower_photos": "flower_photos.tar", "cifar10/train": "cifar10_train.tar.gz"}
+ARCHIVES = {
+    "flower_photos": "flower_photos.tar",
+    "cifar10/train": "cifar10_train.tar.gz",
+    "raccoon": "raccoon.tar",
+}
 
 
 def sample_folder(name: str) -> Path:

@@ -28,11 +28,11 @@ WORKLOADS = {
 }
 
 
-def contenders(work: list[str]) -> dict[str, tuple[list[str], dict[str, str]]]:
+def contenders(work: list[str], script: str = "stock.py") -> dict[str, tuple[list[str], dict[str, str]]]:
     """Each one's arguments to Python and its environment. The stock script gets several set-ups."""
     cores, gpus = this_machine().usable_cores, torch.cuda.device_count()
     processes = gpus or min(cores, 16)
-    stock = [str(Path(__file__).absolute().with_name("stock.py")), *work, "--workers"]
+    stock = [str(Path(__file__).absolute().with_name(script)), *work, "--workers"]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     entries = {}
     for workers in (cores,) if gpus else (0, 1):
@@ -62,6 +62,21 @@ def images_per_second(arguments: list[str], environment: dict[str, str]) -> floa
     return json.loads(result.stdout)["images_per_second"]
 
 
+def in_turns(
+    title: str, entries: dict[str, tuple[list[str], dict[str, str]]], repeats: int
+) -> dict[str, float]:
+    """Prints each one's speeds, and returns their medians."""
+    speeds = {name: [] for name in entries}
+    for _ in range(repeats):
+        for name, entry in entries.items():
+            speeds[name].append(images_per_second(*entry))
+    print(f"\n{title}: images/s, median (least to most) of {repeats}")
+    medians = {name: statistics.median(found) for name, found in speeds.items()}
+    for name, found in speeds.items():
+        print(f"  {name:<36} {medians[name]:9.2f} ({min(found):.2f} to {max(found):.2f})")
+    return medians
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
@@ -73,14 +88,7 @@ def main() -> int:
         data, steps, flags = WORKLOADS[workload]
         steps *= 30 if torch.cuda.is_available() else 1
         entries = contenders([str(sample_folder(data)), *flags, "--steps", str(steps)])
-        speeds = {name: [] for name in entries}
-        for _ in range(args.repeats):
-            for name, entry in entries.items():
-                speeds[name].append(images_per_second(*entry))
-        print(f"\n{workload}: images/s, median (least to most) of {args.repeats}")
-        medians = {name: statistics.median(found) for name, found in speeds.items()}
-        for name, found in speeds.items():
-            print(f"  {name:<36} {medians[name]:9.1f} ({min(found):.1f} to {max(found):.1f})")
+        medians = in_turns(workload, entries, args.repeats)
         ratio = medians.pop("abreast") / max(medians.values())
         met &= ratio >= TARGET
         print(f"  {ratio:.2f} times the best stock figure; the target is {TARGET}", flush=True)

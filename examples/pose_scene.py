@@ -12,12 +12,20 @@ import numpy as np
 from panda3d.core import loadPrcFileData
 
 HEIGHT, WIDTH = 240, 320
+SETTINGS = f"""
+load-display p3tinydisplay
+win-size {WIDTH} {HEIGHT}
+audio-library-name null
+print-pipe-types false
+notify-level-x11display fatal
+notify-level-device fatal
+"""
 
 
 @functools.cache
 def scene():
     """Built once in each renderer's process."""
-    loadPrcFileData("", f"load-display p3tinydisplay\nwin-size {WIDTH} {HEIGHT}\naudio-library-name null")
+    loadPrcFileData("", SETTINGS)
     from direct.showbase.ShowBase import ShowBase
 
     base = ShowBase(windowType="offscreen")

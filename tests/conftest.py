@@ -34,12 +34,18 @@ def shared():
     return Path(os.environ["ABREAST_SHARED"])
 
 
-@pytest.fixture(scope="session")
-def flowers(shared, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("flowers")
-    with tarfile.open(shared / "data/flower_photos.tar") as tar:
-        tar.extractall(folder, filter="data")
-    return folder / "flower_photos"
+def unpacked(name):
+    @pytest.fixture(scope="session")
+    def sample(shared, tmp_path_factory):
+        folder = tmp_path_factory.mktemp(name)
+        with tarfile.open(shared / f"data/{name}.tar") as tar:
+            tar.extractall(folder, filter="data")
+        return folder / name
+
+    return sample
+
+
+flowers, raccoon, tiny_coco = map(unpacked, ("flower_photos", "raccoon", "tiny_coco"))
 
 
 @pytest.fixture(scope="session")

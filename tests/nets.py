@@ -124,6 +124,7 @@ class Spy(nn.Linear):
             record = {
                 "training": self.training,
                 "images": (x[:, 0, 4, 4] * 255).round().int().tolist(),
+                "frames": (x[:, :2, 4, 4] * 255).round().int().tolist(),
                 "draws": [
                     random.random(),
                     np.random.rand(),
@@ -146,3 +147,49 @@ class Spy(nn.Linear):
 
 def spy(classes):
     return Spy(3, classes)
+
+
+def brightness(outputs):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, outputs))
+
+
+def column(outputs):
+    """The classic mistake: N values where N x 1 are wanted."""
+    return nn.Sequential(brightness(1), nn.Flatten(0))
+
+
+def _trunk():
+    layers = [
+        layer for a, b in ((3, 16), (16, 32), (32, 32)) for layer in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())
+    ]
+    trunk = nn.Sequential(*layers, nn.Conv2d(32, 32, 3, padding=1), nn.SiLU())
+    trunk.out_channels = 32
+    return trunk
+
+
+def two_stage(classes):
+    from torchvision.models.detection import FasterRCNN, anchor_utils, faster_rcnn
+    from torchvision.ops import MultiScaleRoIAlign
+
+    return FasterRCNN(
+        _trunk(),
+        min_size=64,
+        max_size=64,
+        rpn_anchor_generator=anchor_utils.AnchorGenerator(((12, 24, 48),), ((0.5, 1.0, 2.0),)),
+        rpn_batch_size_per_image=32,
+        box_roi_pool=MultiScaleRoIAlign(["0"], 3, 2),
+        box_head=faster_rcnn.TwoMLPHead(32 * 9, 32),
+        box_predictor=faster_rcnn.FastRCNNPredictor(32, classes),
+        box_batch_size_per_image=16,
+        box_score_thresh=0.0,
+    )
+
+
+def one_stage(classes):
+    from torchvision.models.detection import FCOS, anchor_utils, fcos
+
+    anchors, head = (
+        anchor_utils.AnchorGenerator(((8,),), ((1.0,),)),
+        fcos.FCOSHead(32, 1, classes, num_convs=1),
+    )
+    return FCOS(_trunk(), classes, 64, 64, anchor_generator=anchors, head=head, score_thresh=0.05)

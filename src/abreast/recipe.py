@@ -166,6 +166,11 @@ class Recipe(Selection):
         return METRICS[self.task][self.metric] * metrics[self.metric]
 
     @property
+    def varies(self) -> bool:
+        """Whether two views of an image differ."""
+        return self.augment != "none" or self.flip or self.jitter > 0
+
+    @property
     def can_be_resident(self) -> bool:
         return self.task != "detect" and not self.frames
 

@@ -1,6 +1,7 @@
 """A contact sheet: training images exactly as the model will get them, with their targets."""
 
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from abreast.data.drawing import draw_boxes, drawable
 from abreast.data.draws import Ints, samples_at
 from abreast.data.loader import Loader
+from abreast.recipe import Recipe
 
 MOST_CLASSES = 20
 UNCLASSED_ROWS = 4
@@ -17,24 +19,26 @@ _WIDTH, _GAP, _CAPTION = 1024, 4, 20
 _Cell = tuple[str, Image.Image]
 
 
-def contact_sheet(loader: Loader, seed: int) -> bytes:
-    """As PNG, with a row for each class. Each image is there in two views, so that the augmentation shows."""
+def contact_sheet(loader: Loader, recipe: Recipe) -> bytes:
+    """As PNG, with a row for each class. Each image is there twice if that shows the augmentation."""
     dataset = loader.dataset
     train, task = dataset.train.array, dataset.index.task
-    order, _ = samples_at(seed, len(train), 0, len(train))
-    columns = 8 if task == "classify" else 4
+    order, _ = samples_at(recipe.seed, len(train), 0, len(train))
+    columns, views = 8 if task == "classify" else 4, 1 + recipe.varies
     if task == "classify":
         targets = dataset.targets.array[train[order]]
         groups = [order[targets == target] for target in np.unique(targets)[:MOST_CLASSES]]
     else:
-        groups = np.array_split(order[: UNCLASSED_ROWS * columns // 2], min(UNCLASSED_ROWS, len(order)))
+        groups = np.array_split(order[: UNCLASSED_ROWS * columns // views], min(UNCLASSED_ROWS, len(order)))
     side = _WIDTH // columns
-    return _png([list(_cells(loader, group[: columns // 2], side)) for group in groups], columns, side)
+    return _png(
+        [list(_cells(loader, group[: columns // views], views, side)) for group in groups], columns, side
+    )
 
 
-def _cells(loader: Loader, samples: Ints, side: int) -> Iterator[_Cell]:
+def _cells(loader: Loader, samples: Ints, views: int, side: int) -> Iterator[_Cell]:
     dataset, names = loader.dataset, loader.dataset.outputs.names
-    for sample, view in ((sample, view) for sample in samples for view in range(2)):
+    for sample, view in itertools.product(samples, range(views)):
         pixels, targets, rows = loader.augmented(np.array([sample]), np.array([view]))
         if rows[0] != dataset.train.array[sample]:  # a stand-in for a damaged one
             continue

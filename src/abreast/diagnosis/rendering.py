@@ -55,12 +55,13 @@ def slow_renderer(run: Observed) -> Iterator[Suspect]:
         yield Suspect(lost, with_flags("input", text, {"renderers": more}, why, gain(more, recipe.reuse)))
         text = "Frames can also be drawn less often."
     else:
-        text += f" More renderers would gain nothing ({gain(more + 1, recipe.reuse):.2f}x): the cores are all busy."
+        text += f" More renderers would give {gain(more + 1, recipe.reuse):.2f}x: the cores are all busy."
     uses = [recipe.reuse * factor for factor in MORE_USES]
     reuse = _least_as_good(uses, [gain(plan.renderers, count) for count in uses], 0.85)
-    varies = recipe.augment != "none" or recipe.flip or recipe.jitter
     why = f"each frame is trained on {reuse} times, " + (
-        "with fresh augmentation" if varies else "and --jitter 0.2 would vary it, if brightness is no target"
+        "with fresh augmentation"
+        if recipe.varies
+        else "and --jitter 0.2 would vary it, if brightness is no target"
     )
     yield Suspect(
         lost,

@@ -42,7 +42,7 @@ class Duties:
             case orders.Describe(spec), _, _:
                 return describe(spec)
             case orders.DrawSheet(recipe, dataset), _, _:
-                return contact_sheet(Loader(dataset, recipe, None, lambda _: None), recipe.seed)
+                return contact_sheet(Loader(dataset, recipe, None, lambda _: None), recipe)
             case orders.Listen(port), _, _:
                 return self._stores.listen(port)
             case orders.Convene(membership, introduction), _, _:

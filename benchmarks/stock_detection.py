@@ -1,0 +1,106 @@
+"""An ordinary torchvision detection loop, on the Faster R-CNN that `--model fasterrcnn` builds.
+
+Like torchvision's own reference, it freezes the backbone's batch norm and groups images by their shapes.
+"""
+
+import argparse
+import csv
+import itertools
+import json
+import os
+import random
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import timm
+import torch
+import torch.distributed as dist
+from PIL import Image
+from stock import WARM_UP_STEPS
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.transforms import v2
+
+from abreast.models.catalogue import build
+from abreast.models.facts import ModelSpec
+
+AUGMENTATION = v2.Compose([v2.RandomHorizontalFlip(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+
+
+class Raccoons(torch.utils.data.Dataset):
+    def __init__(self, folder):
+        self.boxes = defaultdict(list)
+        with (folder / "data/train_labels.csv").open() as file:
+            for row in csv.DictReader(file):
+                corners = [float(row[side]) for side in ("xmin", "ymin", "xmax", "ymax")]
+                self.boxes[folder / "images" / row["filename"]].append(corners)
+        self.paths = list(self.boxes)
+
+    def __getitem__(self, number):
+        image = Image.open(self.paths[number]).convert("RGB")
+        boxes = tv_tensors.BoundingBoxes(
+            self.boxes[self.paths[number]], format="XYXY", canvas_size=image.size[::-1]
+        )
+        return AUGMENTATION(image, {"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.int64)})
+
+    def batches(self, size):
+        sizes = [Image.open(path).size for path in self.paths]
+        order = sorted(range(len(sizes)), key=lambda number: sizes[number][0] / sizes[number][1])
+        batches = [order[start : start + size] for start in range(0, len(order) - size + 1, size)]
+        return random.Random(0).sample(batches, len(batches))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", required=True)
+    for name in ("--image-size", "--batch-size", "--steps", "--workers"):
+        parser.add_argument(name, type=int, required=True)
+    args = parser.parse_args()
+
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    cuda = torch.cuda.is_available()
+    device = torch.device(f"cuda:{rank}" if cuda else "cpu")
+    if cuda:
+        torch.cuda.set_device(device)
+    if processes > 1:
+        dist.init_process_group("nccl" if cuda else "gloo")
+
+    images = Raccoons(args.data)
+    batches = [batch[rank::processes] for batch in images.batches(args.batch_size)]
+    loader = DataLoader(
+        images, batch_sampler=batches, num_workers=args.workers, collate_fn=list, pin_memory=cuda
+    )
+    model, customs, _ = build(ModelSpec(args.model, 1, None, True, task="detect", backbone="resnet18"))
+    model.transform = GeneralizedRCNNTransform(
+        args.image_size, args.image_size, customs["mean"], customs["std"]
+    )
+    timm.layers.freeze_batch_norm_2d(model.backbone.body)
+    model.to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 2.5e-4)
+    if processes > 1:
+        model = torch.nn.parallel.DistributedDataParallel(model)
+
+    for step, batch in enumerate(
+        itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), args.steps), 1
+    ):
+        targets = [{key: value.to(device) for key, value in target.items()} for _, target in batch]
+        loss = sum(model([image.to(device) for image, _ in batch], targets).values())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step == WARM_UP_STEPS:
+            loss.item()
+            began = time.perf_counter()
+    loss.item()
+    if rank == 0:
+        speed = (args.steps - WARM_UP_STEPS) * args.batch_size / (time.perf_counter() - began)
+        print(json.dumps({"images_per_second": speed}))
+    if processes > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

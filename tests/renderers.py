@@ -1,0 +1,132 @@
+"""Renderers as users write them, sound and otherwise. A frame's red and green spell its number."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+OPENING = 8 + 256  # with --val-frames 8
+NUMBER = int(os.environ.get("ABREAST_RENDERER", -1))
+HOARD = []
+
+
+def frame(number):
+    return np.full((8, 8, 3), (number % 256, number // 256, 0), np.uint8)
+
+
+def sample(number):
+    return frame(number), "ab"[number % 2]
+
+
+def is_first(event):
+    try:
+        Path(f"happened-{event}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def numbered(index, rng):
+    with Path(f"renderer-{os.getpid()}").open("a") as file:
+        print(json.dumps({"index": index, "has_torch": "torch" in sys.modules}), file=file)
+    return sample(index)
+
+
+def pose(index, rng):
+    """It draws from all three generators, and the target is in the picture."""
+    size, turn = rng.uniform(0, 1) + float(os.environ.get("SHIFT", 0)), random.uniform(0, 360)
+    colour = 127 + 100 * np.array([size, np.sin(np.radians(turn)), np.cos(np.radians(turn))])
+    image = (colour + np.random.normal(0, 4, (20, 24, 3))).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(image), {"size": np.float32(size), "turn": turn}
+
+
+def square(index, rng):
+    image, (top, left) = np.zeros((64, 96, 3), np.uint8), rng.integers(0, 40, 2)
+    if index % 5 == 0:
+        return image, []
+    image[top : top + 20, left : left + 24, index % 2] = 255
+    return image, {
+        "boxes": np.array([[left, top, left + 24, top + 20]]),
+        "labels": [("red", "green")[index % 2]],
+    }
+
+
+def slow(index, rng):
+    time.sleep(0.02 * (index >= OPENING))
+    return sample(index)
+
+
+def unruly(index, rng):
+    faults = {
+        OPENING + 20: lambda: os._exit(3),
+        OPENING + 60: lambda: time.sleep(600),
+        OPENING + 100: lambda: 1 / 0,
+        OPENING + 140: lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    }
+    if index in faults and is_first(index):
+        faults[index]()
+    return sample(index)
+
+
+def leaking(index, rng):
+    if index >= OPENING:
+        HOARD.append(np.ones(2**20, np.uint8))
+        time.sleep(0.005)
+    return numbered(index, rng)
+
+
+def broken(index, rng):
+    if index == OPENING + 42 and not Path("mended").exists():
+        raise KeyError("no such texture")
+    return sample(index)
+
+
+def reshaped(index, rng):
+    return frame(index), [index, 1.5] if index < OPENING + 9 else 1.5
+
+
+def with_alpha(index, rng):
+    return np.zeros((8, 8, 4), np.uint8), 1
+
+
+def latecomer(index, rng):
+    return frame(index), "c" if index == OPENING + 3 else "ab"[index % 2]
+
+
+def unseeded(index, rng):
+    return frame(index), np.random.default_rng().random()
+
+
+def counting():
+    for number in range(int(os.environ["FRAMES"])):
+        if str(number) == os.environ.get("DIES_AT") and is_first(number):
+            os._exit(1)
+        yield sample(number)
+
+
+def unequal(rng):
+    """Streams of 5, 3 and 0 batches of 4, after the opening."""
+    yield from (sample(1000 * NUMBER + n) for n in range((OPENING + 20, 12, 0)[NUMBER]))
+
+
+def engine(emit):
+    buffer = frame(0)
+    for number in itertools.count():
+        buffer[:] = frame(number)
+        emit(buffer, number / 7)
+        if number == OPENING + 39:
+            sys.exit()
+
+
+def identified(rng):
+    names = ("ABREAST_RENDERER", "ABREAST_SEED", "CUDA_VISIBLE_DEVICES", "EGL_DEVICE_ID")
+    facts = {name: os.environ.get(name) for name in names} | {"pid": os.getpid(), "draw": random.random()}
+    while True:
+        yield frame(int(rng.integers(2**16))), facts
