@@ -77,6 +77,7 @@ def main():
     model.transform = GeneralizedRCNNTransform(
         args.image_size, args.image_size, customs["mean"], customs["std"]
     )
+    model.roi_heads.box_roi_pool = model.roi_heads.box_roi_pool.original
     timm.layers.freeze_batch_norm_2d(model.backbone.body)
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 2.5e-4)

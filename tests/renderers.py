@@ -100,10 +100,6 @@ def latecomer(index, rng):
     return frame(index), "c" if index == OPENING + 3 else "ab"[index % 2]
 
 
-def unseeded(index, rng):
-    return frame(index), np.random.default_rng().random()
-
-
 def counting():
     for number in range(int(os.environ["FRAMES"])):
         if str(number) == os.environ.get("DIES_AT") and is_first(number):
@@ -130,3 +126,24 @@ def identified(rng):
     facts = {name: os.environ.get(name) for name in names} | {"pid": os.getpid(), "draw": random.random()}
     while True:
         yield frame(int(rng.integers(2**16))), facts
+
+
+def shuffled(n=OPENING + 60, rng=None):
+    """As from a list of files: after a death it begins again, in another order."""
+    for count, number in enumerate(rng.permutation(n).tolist()):
+        if count == OPENING + 10 and is_first("death"):
+            os._exit(1)
+        yield sample(number)
+
+
+def stuck(index, rng):
+    if index == OPENING + 21:
+        Path("stuck").touch()
+        time.sleep(600)
+    return sample(index)
+
+
+def moody(index, rng):
+    if not HOARD:  # its scene, built from whichever frame's seed comes first
+        HOARD.append(random.random())
+    return frame(index), HOARD[0] + index

@@ -301,7 +301,7 @@ def test_like_shapes_come_together_and_every_image_still_comes_once_an_epoch():
 def test_slices_are_dealt_so_that_replicas_finish_together():
     costs = [9, 1, 8, 2, 7, 3]
     assert [sum(costs[n] for n in dealt((3, 3), rank)) for rank in (0, 1)] == [24, 6]
-    assert sorted(sum(costs[n] for n in dealt((3, 3), rank, costs)) for rank in (0, 1)) == [12, 18]
+    assert sorted(sum(costs[n] for n in dealt((3, 3), rank, costs)) for rank in (0, 1)) == [14, 16]
     assert sorted(n for rank in range(3) for n in dealt((4, 0, 2), rank, costs)) == [*range(6)]
 
 
@@ -320,3 +320,57 @@ def test_any_text_parses_or_is_refused_with_its_line(text):
     except ValueError as error:
         outcome = str(error).startswith("line ")
     assert outcome
+
+
+def test_masks_and_unsplit_originals_are_not_trained_on():
+    write_voc("voc", SPLITS)
+    write_coco("coco", SPLITS)
+    masks = {name: (pixels * 0, boxes) for name, (pixels, boxes) in (SPLITS["train"] | SPLITS["val"]).items()}
+    for folder in ("voc/SegmentationClass", "coco/annotations/panoptic"):
+        write_images(folder, masks)
+    for folder, scenes in {
+        ".": SPLITS["train"] | SPLITS["val"],
+        "train": SPLITS["train"],
+        "test": SPLITS["val"],
+    }.items():
+        write_images(f"copies/images/{folder}", scenes)
+        for name, (_, boxes) in scenes.items():
+            write(f"copies/images/{folder}/{name[:-4]}.xml", voc_text(boxes, name))
+    assert boxes_of(Listing("voc", task="detect")) == boxes_of(Listing("copies")) == TRUTH
+    assert boxes_of(Listing("coco/annotations/instances_train2017.json", 0))[0] == TRUTH[0]
+
+
+def test_files_of_everything_are_passed_over_and_folds_are_refused():
+    write_images("data", SPLITS["train"] | SPLITS["val"])
+    for name, scenes in {
+        "train": SPLITS["train"],
+        "eval": SPLITS["val"],
+        "train_val": SPLITS["train"] | SPLITS["val"],
+    }.items():
+        write(f"data/{name}.json", coco_text(scenes))
+    assert boxes_of(listing := Listing("data")) == TRUTH
+    assert "train_val.json is not read" in listing.notes[0]
+    write("data/train_fold1.json", coco_text(SPLITS["val"]))
+    with pytest.raises(InputError, match="for training, and for scoring too"):
+        Listing("data")
+
+
+def test_yolo_follows_its_yaml_to_lists_of_namesakes():
+    for video, scenes in zip(("day", "night"), SPLITS.values(), strict=True):
+        renamed = {f"{n}.png": scene for n, scene in enumerate(scenes.values())}
+        write_images(f"sets/a/images/train_{video}", renamed)
+        write(f"sets/a/{video}.txt", "\n".join(f"./images/train_{video}/{name}" for name in renamed))
+        for name, scene in renamed.items():
+            write(f"sets/a/labels/train_{video}/{name[:-4]}.txt", yolo_text(*scene))
+    write(
+        "configs/a.yaml", "path: ../sets/a\ntrain: day.txt\nval: [/content/a/night.txt]\nnames: [green, red]"
+    )
+    assert boxes_of(Listing("configs/a.yaml")) == TRUTH
+
+
+def test_class_folders_with_stray_annotations_stay_classes(colours, clean):
+    shutil.copytree(colours, "data")
+    write("data/train/red/15.xml", voc_text([("spot", 1, 1, 9, 9)]))
+    assert Listing("data").sides == clean
+    write("data/meta.json", '{"images": 81,}')
+    assert Listing("data").sides == clean

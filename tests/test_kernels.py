@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from recipes import recipe
 from stock import cifarnet
+from torchvision.ops import MultiScaleRoIAlign
 
 from abreast.engine.backend import Backend
 from abreast.engine.randomness import PortableDraws
 from abreast.models import winograd
+from abreast.models.box_pooling import BoxPooling
 from abreast.models.small import CifarNet, ResponseNorm
 from abreast.optim.optimizers import OPTIMIZERS, Optimizer, Piece
 
@@ -116,3 +118,18 @@ def test_each_update_rule_is_torchs_and_a_skipped_step_leaves_no_trace(name, pla
         if step != 2:
             reference.step()
     torch.testing.assert_close(ours, theirs.detach())
+
+
+@pytest.mark.parametrize("names", [["0"], ["0", "1", "2"]])
+def test_box_pooling_is_torchvisions(names):
+    torch.manual_seed(0)
+    maps = {
+        str(n): torch.randn(3, 5, 64 >> n, 96 >> n, dtype=torch.float64, requires_grad=True) for n in range(4)
+    }
+    starts = [torch.rand(count, 2, dtype=torch.float64) * 700 - 60 for count in (40, 0, 25)]
+    boxes = [torch.cat([start, start + 600 * torch.rand_like(start) ** 3], 1) for start in starts]
+    original, results = MultiScaleRoIAlign(names, (7, 5), 2), []
+    for pooling in (original, BoxPooling(original)):
+        pooled = pooling(maps, boxes, [(512, 768)] * 3)
+        results.append([pooled, *torch.autograd.grad(pooled.square().sum(), [maps[name] for name in names])])
+    torch.testing.assert_close(*results)

@@ -18,6 +18,7 @@ from helpers import (
     abreast,
     answer,
     checkpoint_steps,
+    events,
     model_bytes,
     notes,
     refusal,
@@ -174,6 +175,29 @@ def test_a_finite_stream_ends_the_run_and_repeats_nothing_after_a_death(flags):
     assert answer("eval", "run")["images"] == 8
 
 
+def test_a_stream_that_starts_over_in_another_order_keeps_its_validation_frames_out():
+    _, trained, scored = spy_on("shuffled", "--steps 500 --replicas 1 --renderers 1")
+    assert len(trained) > 500
+    assert not set(trained) & set(scored)
+
+
+def test_a_stream_goes_back_with_replicas_that_are_restarted():
+    dies = "if calls == 70 and not os.path.exists('died'): open('died', 'w'); os._exit(1)"
+    flags = "--steps 500 --replicas 1 --save-every 30"
+    result, trained, _ = spy_on("counting", flags, FRAMES=OPENING + 44, SPY_DOES=dies)
+    assert (result["steps"], set(trained)) == (75, set(range(8, 308)))
+
+
+def test_a_signal_is_answered_while_frames_are_awaited(background):
+    command = background(
+        *train_arguments(live("stuck"), "run", f"{SPYING} --steps 99 --replicas 2 --renderers 1")
+    )
+    command.until(lambda: Path("stuck").exists() and events("run", "stepped"))
+    command.process.terminate()
+    command.ends_with(143, 30)
+    assert 0 < checkpoint_steps("run")[-1] <= 5
+
+
 def test_streams_of_five_three_and_no_batches_are_all_trained_on():
     result, trained, _ = spy_on("unequal", "--steps 500 --replicas 2 --renderers 3")
     assert trained == [*range(8, OPENING + 20), *range(1000, 1012)]
@@ -204,7 +228,11 @@ def test_boxes_from_a_renderer_are_learnt():
     [
         ("reshaped", "--steps 9", f"frame {OPENING + 9}: its target is one number, and was 2 numbers before"),
         ("with_alpha", "", r"not uint8 of shape (8, 8, 4)"),
-        ("latecomer", "--steps 9", "'c' was in none of the first frames. Name them all with --classes"),
+        (
+            "latecomer",
+            "--steps 9",
+            "'c' was in none of the first frames. In a new run, name all with --classes",
+        ),
         ("numbered", "--epochs 1", "no epochs"),
         ("pose", "--angles tunr", "Did you mean turn?"),
     ],
@@ -214,7 +242,7 @@ def test_refusals(name, flags, message):
 
 
 def test_a_renderer_that_only_looks_replayable_is_found_out():
-    train(live("unseeded"), "run", f"{SPYING} --steps 1")
+    train(live("moody"), "run", f"{SPYING} --steps 1")
     assert "gives other targets when it is asked for a frame again" in notes("run")
 
 
@@ -331,7 +359,6 @@ def test_the_planner_starts_enough_renderers_and_no_more_than_help(form, seconds
 
 
 def test_the_panda3d_example_runs_with_resnet50():
-    pytest.importorskip("panda3d")
     flags = "--task regress --model resnet50 --image-size 240x320 --angles yaw"
     flags += " --steps 1 --batch-size 2 --val-frames 2"
     result = train(f"{HERE.parent / 'examples/pose_scene.py'}:render", "run", f"{flags} --no-pretrained")

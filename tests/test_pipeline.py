@@ -38,6 +38,7 @@ from abreast.data.dataset import for_predicting
 from abreast.data.loader import Loader
 from abreast.data.resident import ResidentImages
 from abreast.hardware.shared_memory import SharedArray
+from abreast.outputs import Outputs
 
 SAMPLES, VIEWS = np.arange(12), np.arange(12) % 3
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -145,7 +146,11 @@ def test_training_scoring_and_predicting_see_one_checkerboard():
     paths = [str(save_image(f"data/{name}/board.jpg", board, quality=98)) for name in "ab"]
     choices = {"image_size": (64, 64), "augment": "none", "flip": False, "centre": 0.875}
     rows = np.arange(2)
-    predicted = Loader(for_predicting(paths, "ab"), recipe(**choices), None, print).plain(rows).pixels
+    predicted = (
+        Loader(for_predicting(paths, "classify", Outputs(("a", "b")), print), recipe(**choices), None, print)
+        .plain(rows)
+        .pixels
+    )
     for loader in (load(**choices), load(**choices)):
         assert loader.plain(rows).pixels.equal(predicted)
         assert loader.augmented(rows, rows).pixels.equal(predicted)

@@ -180,6 +180,19 @@ def table(text):
     [
         ("path,label\na.png,3\nb.png,5", {"task": "regress"}, ("label",), [[3], [5]]),
         ('path,price\na.png,"1,234"\nb.png,"12,345.5"', {}, ("price",), [[1234], [12345.5]]),
+        (
+            'path,x,tags\na.png,12.345,cat\nb.png,3.125,"1,2"\nc.png,7.250,dog',
+            {},
+            ("x",),
+            [[3.125], [7.25], [12.345]],
+        ),
+        ("path,frame_id,x,notes\na.png,1,2,\nb.png,2,3,", {"task": "regress"}, ("x",), [[2], [3]]),
+        (
+            '{"path": "a.png", "at": null, "z": 0.5}\n{"path": "b.png", "at": [3, 4]}',
+            {},
+            ("z", "at0", "at1"),
+            [[-1, 3, 4], [0.5, -1, -1]],
+        ),
         ("path;price\na.png;1,234\nb.png;0,5", {}, ("price",), [[0.5], [1.234]]),
         ("path,a,b,label\na.png,1,2,x\nb.png,3,4,y", {"targets": ("b", "a")}, ("b", "a"), [[2, 1], [4, 3]]),
         (
@@ -219,6 +232,7 @@ def test_many_fractional_labels_are_measurements_and_a_few_are_classes():
         ),
         ("path;x\na.png;950\nb.png;1.200", {"task": "regress"}, "line 3: 1.200 may be 1200"),
         ("path,age\na.png,3\nb.png,5", {}, "no column for the label"),
+        ("path,species,lat\n" + "a.png,fox,1.5\nb.png,owl,2.5\n" * 2, {}, "no column for the label"),
         ("path,yaw\na.png,3.5", {"targets": ("yew",)}, "no column named 'yew'"),
         (
             '{"path": "a.png", "at": [1.5, 2]}\n{"path": "b.png", "at": 3}',

@@ -171,7 +171,7 @@ def test_a_batch_of_one_on_four_gpus():
     diagnosis = diagnose(run)
     (finding,) = diagnosis.findings
     assert "too small to split: it is 1 slice, so 3 of 4 GPUs have nothing to do" in finding.text
-    assert finding.remedy.startswith("--batch-size 4 --slice-size 1 --steps 250")
+    assert finding.remedy.startswith("--batch-size 4 --slice-size 1 --lr 0.00036 --steps 250")
     assert finding.changes_recipe
     assert [p.same_batch is None for p in diagnosis.predictions] == [False, True, True, True]
     assert diagnosis.predictions[2].grown_batch == pytest.approx(4 / 0.31, rel=0.1)

@@ -35,6 +35,9 @@ class Habits:
         s.period, "N|60s", "steps or time between checkpoints; else as often as costs under 1%%", None
     )
     keep: int | None = setting(s.whole(2, 10**6), "N", "newest checkpoints to keep beside the best; 3", None)
+    log_every: int | None = setting(
+        s.whole(1), "N", "steps between reports of the loss; else 1,000 a run", None
+    )
     eval_every: int | None = setting(s.whole(1), "N", "steps between scorings; else an epoch or more", None)
     scoring: str | None = setting(
         s.one_of("inline", "beside"), "inline|beside", "pause to score, or do it in another process", None
@@ -124,6 +127,7 @@ class Plan:
     resident: bool = False
     scorer: str = ""  # the device that scores beside the training, if one does
     renderers: int = 0  # on each machine
+    renderer_is_alone: bool = False  # a second would only repeat it
 
     @property
     def replicas(self) -> int:

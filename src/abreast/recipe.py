@@ -8,6 +8,7 @@ from typing import Any
 from abreast import settings as s
 from abreast.errors import InputError
 from abreast.settings import Setting, setting
+from abreast.tf_settings import TF_OPTIMIZERS, TfSettings
 
 Size = tuple[int, int]  # height, width
 
@@ -52,7 +53,9 @@ class Selection:
         "auto",
     )
 
-    classes: tuple[str, ...] = setting(s.names, "A,B", "a renderer's classes, if some are rare", ())
+    classes: tuple[str, ...] = setting(
+        s.names, "A,B", "all the classes, in the model's order; else found", ()
+    )
     val_frames: int = setting(s.whole(1, 10**6), "N", "a renderer's first frames, to validate on", 256)
     frames: str = setting(s.text, "FILE", "a run's copy of those frames, in place of new ones", "")
 
@@ -63,13 +66,14 @@ class Selection:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe(Selection):
+class Recipe(TfSettings, Selection):
     """Fields without a default here get one from the data and the model (see `tasks.defaults`)."""
 
     holdout: float = setting(s.below_one, "SHARE", "share held out where there is no validation split")
 
     model: str = setting(s.text, "NAME", "a timm model, a detector, cifarnet, lenet, or file.py:function")
     backbone: str = setting(s.text, "NAME", "the timm model inside a detector", "")
+    detector_options: str = setting(s.text, "NAME=N,...", "its anchors, thresholds and loss weights", "")
     pretrained: bool = setting(s.switch, "", "start from the model's published weights, where it has any")
     freeze: str = setting(
         s.text, "backbone|PATTERN", "all but the classifier, or layers such as conv1,layer[12]", ""
@@ -103,18 +107,22 @@ class Recipe(Selection):
     slice_size: int = setting(s.whole(1, 2**20), "N", "most images that pass through the model together")
     steps: int = setting(s.whole(1), "N", "length of the run, in steps")
 
-    optimizer: str = setting(s.one_of("sgd", "adamw", "rmsprop"), "sgd|adamw|rmsprop", "the update rule")
+    optimizer: str = setting(
+        s.one_of("sgd", "adamw", "rmsprop", *TF_OPTIMIZERS),
+        "NAME",
+        "sgd, adamw, rmsprop, or TensorFlow's, as tf-adam",
+    )
     lr: float = setting(s.positive, "RATE", "peak learning rate")
     momentum: float = setting(s.below_one, "M", "momentum, or AdamW's first beta", 0.9)
     weight_decay: float = setting(s.not_negative, "W", "on weights, never on biases or norms")
     schedule: str = setting(
-        s.one_of("cosine", "step", "exponential", "constant"),
-        "cosine|step|exponential|constant",
+        s.one_of("cosine", "step", "exponential", "linear", "manual", "constant"),
+        "cosine|step|exponential|linear|manual|constant",
         "how the rate falls after warm-up",
         "cosine",
     )
     warmup_steps: int = setting(s.whole(0), "N", "steps over which the rate rises to its peak")
-    decay_steps: int = setting(s.whole(1), "N", "period of the step and exponential schedules")
+    decay_steps: int = setting(s.whole(1), "N", "period of the step, exponential and linear schedules")
     decay_rate: float = setting(s.up_to_one, "FACTOR", "what the rate is multiplied by in one period", 0.1)
     clip: float = setting(s.not_negative, "NORM", "largest norm of the whole gradient; 0 is off", 0.0)
     ema: float = setting(
@@ -142,6 +150,17 @@ class Recipe(Selection):
             "Mixup and cutmix are for --task classify.": mixed and self.task != "classify",
             "--target-weights is for --task regress.": self.target_weights and self.task != "regress",
             "--backbone is for --task detect. Name the model with --model.": self.backbone and not boxes,
+            "--detector-options is for --task detect.": self.detector_options and not boxes,
+            "--preprocessing does all the augmenting, and not for boxes. Add --preprocessing none.": (
+                self.has_preprocessing and (boxes or self.augment != "none" or self.flip or self.jitter)
+            ),
+            "--grey goes with one of slim's ways of --preprocessing.": self.grey
+            and not self.has_preprocessing,
+            "--schedule manual and --rates go together.": bool(self.rates) != (self.schedule == "manual"),
+            "The other --init flags need --init itself.": not self.init
+            and (self.init_skip or self.init_may_lack or self.init_averages or self.init_step),
+            "--frozen-layers-run goes with --trainable, and not with --freeze.": self.frozen_layers_run
+            and self.freeze,
             "--fit keep and --augment zoom are for --task detect.": (
                 (self.fit == "keep" or self.augment == "zoom") and not boxes
             ),
@@ -168,16 +187,26 @@ class Recipe(Selection):
     @property
     def varies(self) -> bool:
         """Whether two views of an image differ."""
-        return self.augment != "none" or self.flip or self.jitter > 0
+        return (
+            self.augment != "none"
+            or self.flip
+            or self.jitter > 0
+            or self.preprocessing not in ("none", "lenet")
+        )
+
+    @property
+    def has_penalty(self) -> bool:
+        """To TensorFlow, weight decay is a term of the loss."""
+        return self.optimizer in TF_OPTIMIZERS and self.weight_decay > 0
 
     @property
     def can_be_resident(self) -> bool:
-        return self.task != "detect" and not self.frames
+        return not (self.task == "detect" or self.frames or self.has_preprocessing)
 
     @property
     def crops(self) -> bool:
         """Whether training cuts its own window out of each image, rather than taking it as it is scored."""
-        return self.augment == "crop" or self.task == "detect"
+        return self.augment == "crop" or self.task == "detect" or self.has_preprocessing
 
     @property
     def slices(self) -> list[slice]:

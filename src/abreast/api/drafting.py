@@ -9,7 +9,7 @@ from abreast.data.live.opening import with_frames
 from abreast.data.resolution import cache_demand
 from abreast.data.sources.catalogue import lasting_name
 from abreast.data.sources.sql import with_rows
-from abreast.data.survey import survey
+from abreast.data.survey import DataFacts, survey
 from abreast.data.user_code import absolute_reference, is_reference
 from abreast.engine import orders
 from abreast.engine.team import Team
@@ -40,12 +40,17 @@ def draft(
     drawing = render_gpus(pins, find_machine(team, pins, tell)) if pins.render_devices else ()
     selection = with_frames(select(choices), team.studio, choices.get("seed", 0), drawing, tell)
     if not selection.frames:
-        _refuse_render_flags(selection, pins)
+        _refuse_render_flags(pins)
     dataset = for_training(selection, choices.get("holdout"), tell, strict=strict)
     if outputs and outputs.names == dataset.outputs.names:  # the scale of its targets must stay as it was
         dataset = dataclasses.replace(dataset, outputs=outputs)
-    data = survey(dataset, selection.frames)
-    choices = with_model(lasting(choices | vars(selection) | {"task": dataset.index.task}), data)
+    return draft_for(dataset, survey(dataset, selection.frames), team, choices | vars(selection), pins, tell)
+
+
+def draft_for(
+    dataset: Dataset, data: DataFacts, team: Team, choices: Choices, pins: Pins, tell: Listener
+) -> Draft:
+    choices = with_model(lasting(choices | {"task": dataset.index.task}), data)
     machine, model = find_machine(team, pins, tell), describe(team, choices, dataset, tell)
     devices = usable_devices(pins, machine, model, tell)
     choices = with_defaults(choices | {"holdout": dataset.holdout}, data, model)
@@ -69,8 +74,7 @@ def find_machine(team: Team, pins: Pins, tell: Listener) -> Machine:
 
 
 def describe(team: Team, choices: Choices, dataset: Dataset, tell: Listener) -> ModelFacts:
-    given = {name: choices[name] for name in ("freeze", "task", "backbone") if name in choices}
-    spec = ModelSpec(choices["model"], dataset.outputs.width, choices.get("image_size"), **given)
+    spec = ModelSpec.of(choices, dataset.outputs.width)
     # One answer would do, but this way all import the model's library at the same time.
     return team.ask_all(orders.Describe(spec), tell)[0]
 
@@ -81,17 +85,16 @@ def shared_cache(draft: Draft, pins: Pins, tell: Listener) -> CacheShare | None:
     )
 
 
-def _refuse_render_flags(selection: Selection, pins: Pins) -> None:
-    given = vars(pins) | {"classes": selection.classes}
-    for name in ("renderers", "render_devices", "renderer_memory", "classes"):
-        if given[name]:
+def _refuse_render_flags(pins: Pins) -> None:
+    for name in ("renderers", "render_devices", "renderer_memory"):
+        if getattr(pins, name):
             raise InputError(f"{flag(name)} is for a renderer, as in scene.py:render, and DATA is none.")
 
 
 def lasting(choices: Choices) -> Choices:
     """A stored recipe must work from any folder, and must hold no password."""
     names = {key: lasting_name(choices[key]) for key in ("data", "val") if choices.get(key)}
-    paths = (key for key in ("image_root", "label_map", "frames") if choices.get(key))
+    paths = (key for key in ("image_root", "label_map", "frames", "init") if choices.get(key))
     names |= {key: os.path.abspath(os.path.expanduser(choices[key])) for key in paths}
     if is_reference(choices.get("model", "")):
         names["model"] = absolute_reference(choices["model"])

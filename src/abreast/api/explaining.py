@@ -92,7 +92,7 @@ def _drafted(choices: Choices, pins: Pins, tell: Listener) -> Iterator[tuple[Tea
 def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listener) -> Diagnosis:
     """Each remedy against the run's own set-up, measured again now. The best is kept for the next run."""
     run = diagnosis.run
-    steps = miniatures.steps_for(run.seconds / run.accounted.steps)
+    steps = miniatures.steps_for(run.step_seconds)
     cold = run.mean.decodes > run.mean.reads / 2
 
     def measure(what: str, settings: dict[str, Any]) -> Observed:
@@ -102,7 +102,7 @@ def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listen
         if finding.changes_recipe or not finding.settings:
             return finding
         changed = measure(f"trying {flags_text(finding.settings)}", finding.settings)
-        return dataclasses.replace(finding, measured=baseline.seconds / changed.seconds)
+        return dataclasses.replace(finding, measured=baseline.step_seconds / changed.step_seconds)
 
     baseline = measure("as it was", {})
     findings = list(map(tried, diagnosis.findings))

@@ -25,7 +25,16 @@ from abreast.runs.claim import Claim
 from abreast.runs.records import DAMAGE, revive
 
 # What decides which collective comes when, or what its numbers mean.
-_COMMON_PINS = ("exact", "exchange", "bf16_gradients", "rebalance", "compile", "save_every", "eval_every")
+_COMMON_PINS = (
+    "exact",
+    "exchange",
+    "bf16_gradients",
+    "rebalance",
+    "compile",
+    "save_every",
+    "eval_every",
+    "log_every",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +133,7 @@ def _introduce(
     member: Membership, draft: Draft, pins: Pins, claim: Claim, data: str, slice_size: int | None, step: int
 ) -> Introduction:
     recipe = json.loads(json.dumps(dataclasses.asdict(draft.recipe)))
-    for name in (*LOCATIONS, *KEPT, "slice_size"):
+    for name in (*LOCATIONS, *KEPT, "init", "slice_size"):
         del recipe[name]
     if is_reference(recipe["model"]):
         recipe["model"] = recipe["model"].rpartition("/")[2]

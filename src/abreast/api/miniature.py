@@ -45,7 +45,9 @@ class Miniatures:
         """With `cold` it finds no image decoded. Each takes other images, which the system has not cached."""
         whole = self._draft
         scale = steps / whole.recipe.steps
-        recipe = dataclasses.replace(whole.recipe, steps=steps, warmup_steps=steps // 2, patience=0)
+        recipe = dataclasses.replace(
+            whole.recipe, steps=steps, warmup_steps=steps // 2, patience=0, init_step=0
+        )
         dataset = _part_of(whole.dataset, scale, next(self._count))
         data = dataclasses.replace(
             whole.data, train_images=len(dataset.train.array), val_images=len(dataset.val.array)

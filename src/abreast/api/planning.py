@@ -76,8 +76,11 @@ def make_plan(
     tell: Listener,
     resumed: Checkpoint | None = None,
 ) -> Planned:
-    ruled, steps_left = ruled_plan(pins, draft), draft.recipe.steps - (resumed.step if resumed else 0)
-    if pins.exact or pins.tune is False or not steps_left:
+    ruled, steps_left = (
+        ruled_plan(pins, draft),
+        draft.recipe.steps - (resumed.step if resumed else draft.recipe.init_step),
+    )
+    if pins.exact or pins.tune is False or steps_left <= 0:
         return Planned(ruled)
     # A pinned compiler is left out of the trials, each of which would start it again.
     start = dataclasses.replace(plainest(ruled, pins), compile=False)

@@ -92,7 +92,15 @@ def stored_choices(run: Run, given: Choices) -> Choices:
 def stored_pins(run: Run, pins: Pins) -> Pins:
     """Those that are no matter of devices stand for whatever the command leaves unset."""
     plan = run.plan()
-    names = [*HABIT_SETTINGS, "exact", "bf16_gradients", "cache_size", "stall_limit", "renderer_memory"]
+    names = [
+        *HABIT_SETTINGS,
+        "exact",
+        "bf16_gradients",
+        "cache_size",
+        "stall_limit",
+        "renderers",
+        "renderer_memory",
+    ]
     pins = pins.over({name: getattr(plan.pins, name) for name in names})
     arithmetic = {"precision": plan.precision, "layout": plan.layout, "winograd": plan.winograd}
     return pins.over(arithmetic if pins.exact else {"precision": plan.pins.precision})

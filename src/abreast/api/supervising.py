@@ -107,6 +107,7 @@ class Supervisor:
         )
         plan = self._planned.plan
         step, source = (agreed.step, agreed.source) if agreed else (checkpoint.step if checkpoint else 0, 0)
+        step = step or draft.recipe.init_step
         cache = self._cache if plan.cache else None
         work = orders.Work(
             plan, draft.recipe, draft.dataset, cache, checkpoint.path if checkpoint else None, source

@@ -56,7 +56,7 @@ def train(
 
         with Team(likely_replicas(pins, this_machine()), pins) as team:
             work, own_pins = draft(team, choices, pins, log, outputs=stored.outputs if stored else None), pins
-            manifest = Manifest.of(work.dataset)
+            manifest = Manifest.of(work.dataset, is_drawn=bool(work.recipe.frames))
             resuming.check_renderer(work, team.studio, bool(stored) and not accept_changed_data, log)
             if stored:
                 resuming.check_data(stored, work, manifest, accept_changed_data, log)

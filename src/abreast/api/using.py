@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -80,10 +81,11 @@ def _labelled(run: Run, choices: Choices, pins: Pins, tell: Listener) -> Dataset
         # Other tables for the same model are likely to name their columns as its own did.
         alike = {
             name: getattr(recipe, name)
-            for name in ("image_column", "label_column", "task", "targets", "angles")
+            for name in ("image_column", "label_column", "task", "targets", "angles", "box_frame")
         }
+        alike |= {"label_map": recipe.label_map} if os.path.isfile(recipe.label_map) else {}
         with contextlib.closing(Studio(pins)) as studio:
-            selection = with_frames(select(alike | choices), studio, recipe.seed + 1, (), tell)
+            selection = with_frames(select(alike | choices), studio, recipe.seed, (), tell, to_score=True)
         dataset = for_scoring(selection, run.outputs, tell)
         same = (lasting_name(selection.data), selection.query) == (recipe.data, recipe.query)
         if same and not dataset.index.splits.any():

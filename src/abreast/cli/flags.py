@@ -11,6 +11,7 @@ from abreast.plan import HABIT_SETTINGS, PIN_SETTINGS, Pins
 from abreast.recipe import RECIPE_SETTINGS, SELECTION_SETTINGS, Choices, override
 from abreast.runs.recipe_file import read_choices
 from abreast.settings import Setting, flag, read_all, switch
+from abreast.tf_settings import TF_SETTINGS
 
 DATA_HELP = "a folder, archive, table, records, database URL, file.py:function, or flowers, cifar10 or mnist"
 
@@ -53,8 +54,9 @@ class Parser(argparse.ArgumentParser):
         self.add_settings("data: which images", {k: v for k, v in SELECTION_SETTINGS.items() if k != "data"})
         self.add_settings(
             "recipe: what is computed",
-            {k: v for k, v in RECIPE_SETTINGS.items() if k not in SELECTION_SETTINGS},
+            {k: v for k, v in RECIPE_SETTINGS.items() if k not in SELECTION_SETTINGS | TF_SETTINGS},
         )
+        self.add_settings("recipe: as in TensorFlow", TF_SETTINGS)
 
     def add_pins(self) -> None:
         self.add_settings(

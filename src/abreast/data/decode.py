@@ -70,7 +70,11 @@ def size_and_orientation(encoded: bytes) -> tuple[tuple[int, int], int]:
         image = _open(encoded)
     except (OSError, ValueError, SyntaxError):
         raise UnreadableError("not an image in a format that can be read") from None
-    size, orientation = (image.height, image.width), _orientation(image)
+    # To be sure that a PNG has none, Pillow would decode all of it.
+    is_bare = image.format == "PNG" and not any(
+        mark in encoded for mark in (b"eXIf", b"Raw profile", b"adobe.xmp")
+    )
+    size, orientation = (image.height, image.width), 1 if is_bare else _orientation(image)
     turned = image.format != "TIFF" and 5 <= orientation <= 8  # a TIFF's size is upright already
     return size[::-1] if turned else size, orientation
 

@@ -26,10 +26,18 @@ SPLIT_NAMES = {
 }
 
 
+_IN_FILE_NAMES = SPLIT_NAMES | {
+    "trainval": Split.TRAIN,
+    "eval": Split.VAL,
+    "minival": Split.VAL,
+    "testdev": Split.TEST,
+}
+
+
 def split_named(path: str) -> Split:
     """By the last word in it that names one."""
-    words = reversed(re.findall("[a-z]+", path.lower()))
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), Split.UNSAID)
+    words = reversed(re.findall("train[_-]?val(?![a-z])|[a-z]+", path.lower()))
+    return next(filter(None, (_IN_FILE_NAMES.get(re.sub("[_-]", "", word)) for word in words)), Split.UNSAID)
 
 
 class Packing(enum.IntEnum):

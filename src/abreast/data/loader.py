@@ -11,7 +11,7 @@ import simplejpeg
 import torch
 from numpy.typing import NDArray
 
-from abreast.data import augment
+from abreast.data import augment, slim_preprocessing
 from abreast.data.cache import CacheShare, ImageCache
 from abreast.data.dataset import Dataset
 from abreast.data.decode import Pixels, UnreadableError, decode
@@ -21,6 +21,7 @@ from abreast.data.live.ring import End
 from abreast.data.meter import Meter
 from abreast.data.resolution import least_side
 from abreast.data.shapes import grouped_samples, shown_sizes
+from abreast.data.slim_preprocessing import preprocessed
 from abreast.data.user_dataset import dataset_at
 from abreast.errors import InputError
 from abreast.events import Listener, Problem
@@ -32,7 +33,7 @@ _DECODERS = (1, PIL.__version__, simplejpeg.__version__, torch.__version__)  # c
 
 
 class Batch(NamedTuple):
-    pixels: torch.Tensor  # uint8: images x height x width x 3
+    pixels: torch.Tensor  # images x height x width x 3; uint8, but floats from slim's preprocessing
     targets: torch.Tensor
     rows: Ints
 
@@ -110,22 +111,16 @@ class Loader:
             images, found, rows = self._samples(samples, views)
             if recipe.task == "detect":
                 pixels, targets = framed(list(images), list(found), draws, recipe)
-            elif recipe.augment == "crop":
-                pixels, targets = (
-                    augment.random_crops(list(images), draws, recipe),
-                    torch.from_numpy(np.asarray(found)),
-                )
             else:
-                pixels, targets = (
-                    augment.random_shifts(np.asarray(images), draws, recipe),
-                    torch.from_numpy(np.asarray(found)),
-                )
+                pixels, targets = self._moved(images, draws), torch.from_numpy(np.asarray(found))
             if recipe.jitter:
                 pixels = augment.jittered(pixels, self.jitter_factors(samples, views))
             return Batch(pixels, targets, rows)
 
     def draws(self, samples: Ints, views: Ints) -> Floats:
-        return self._draws(Purpose.AUGMENT, augment.DRAWS[self._recipe.augment], samples, views)
+        recipe = self._recipe
+        count = slim_preprocessing.DRAWS if recipe.has_preprocessing else augment.DRAWS[recipe.augment]
+        return self._draws(Purpose.AUGMENT, count, samples, views)
 
     def jitter_factors(self, samples: Ints, views: Ints) -> torch.Tensor:
         return augment.jitter_factors(
@@ -150,10 +145,15 @@ class Loader:
 
     def plain(self, rows: Ints) -> Batch:
         """Rows as they are scored. Damaged ones are left out, so the batch may be short or empty."""
-        if (pixels := self._cached_whole(rows)) is None:
-            images = [self._image(row, fitted=True) for row in rows.tolist()]
-            rows = rows[[image is not None for image in images]]
-            pixels = np.array([image for image in images if image is not None], np.uint8)
+        recipe, pixels = self._recipe, self._cached_whole(rows)
+        if pixels is None:
+            images = [self._image(row, fitted=not recipe.has_preprocessing) for row in rows.tolist()]
+            rows, sound = rows[[x is not None for x in images]], [x for x in images if x is not None]
+            pixels = (
+                preprocessed(sound, None, recipe).numpy()
+                if recipe.has_preprocessing
+                else np.array(sound, np.uint8)
+            )
         # Boxes are scored from the data set itself, in each image's own pixels.
         targets = rows if self._recipe.task == "detect" else self.dataset.targets.array[rows]
         return Batch(torch.from_numpy(pixels), torch.from_numpy(targets), rows)
@@ -164,6 +164,14 @@ class Loader:
 
     def _draws(self, purpose: Purpose, count: int, samples: Ints, views: Ints) -> Floats:
         return uniforms(purpose, self._recipe.seed, views[:, None], samples[:, None], np.arange(count))
+
+    def _moved(self, images: Sequence[Pixels] | Pixels, draws: Floats) -> torch.Tensor:
+        recipe = self._recipe
+        if recipe.has_preprocessing:
+            return preprocessed(list(images), draws, recipe)
+        if recipe.augment == "crop":
+            return augment.random_crops(list(images), draws, recipe)
+        return augment.random_shifts(np.asarray(images), draws, recipe)
 
     def _samples(self, samples: Ints, views: Ints) -> Samples:
         dataset = self.dataset
@@ -176,7 +184,7 @@ class Loader:
         return Samples(images, [dataset.boxes(row) / (w, h, w, h, 1, 1) for row, (h, w) in sides], rows)
 
     def _cached_whole(self, rows: Ints) -> Pixels | None:
-        if not self._cache or self._recipe.fit == "keep":
+        if not self._cache or self._recipe.fit == "keep" or self._recipe.has_preprocessing:
             return None
         return self._cache.get_all(rows, *self._recipe.image_size)
 

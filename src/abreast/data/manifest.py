@@ -27,8 +27,10 @@ class Manifest:
     sides: dict[str, Ints]  # for each training or validation image, in order: key, target, size or 0
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Manifest":
-        return cls({side: _entries(dataset, rows) for side, rows in _rows(dataset).items()})
+    def of(cls, dataset: Dataset, *, is_drawn: bool = False) -> "Manifest":
+        """Two cards draw the same frame a little differently, so the sizes of those say nothing."""
+        most = 0 if is_drawn else MOST_SIZES
+        return cls({side: _entries(dataset, rows, most) for side, rows in _rows(dataset).items()})
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -64,10 +66,10 @@ def _rows(dataset: Dataset) -> dict[str, Ints]:
     return {"training": dataset.train.array, "validation": dataset.val.array}
 
 
-def _entries(dataset: Dataset, rows: Ints) -> Ints:
+def _entries(dataset: Dataset, rows: Ints, most_sizes: int) -> Ints:
     keys, sizes = dataset.index.keys[rows], np.zeros(len(rows), np.int64)
     # Chosen by their keys, so that it is nearly the same files after others have come or gone.
-    for at in np.argsort(hashes(Purpose.HOLDOUT, keys), kind="stable")[:MOST_SIZES].tolist():
+    for at in np.argsort(hashes(Purpose.HOLDOUT, keys), kind="stable")[:most_sizes].tolist():
         place = dataset.index.place(rows[at])
         with contextlib.suppress(OSError, ValueError):
             sizes[at] = os.stat(place.file).st_size if place.size == WHOLE_FILE else place.size

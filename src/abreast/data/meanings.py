@@ -36,8 +36,11 @@ def find_outputs(index: Index, train: Ints, selection: Selection, tell: Listener
         declared = selection.classes or index.declared_classes
         return Outputs(declared + _in_order([x for x in index.label_names if x not in declared], tell))
     found = [index.label_names[label] for label in np.unique(index.labels[train])]
-    # A renderer's classes are those of all its first frames, since the rest are yet to be drawn.
-    classes = _in_order(list({*index.label_names, *selection.classes}) if selection.frames else found, tell)
+    if selection.frames:  # the rest are yet to be drawn, so all of the first count
+        found = list(index.label_names)
+    if selection.classes and (others := [name for name in found if name not in selection.classes]):
+        raise InputError(f"{data} has classes that --classes leaves out: {_some(others)}.")
+    classes = selection.classes or _in_order(found, tell)
     if len(classes) < 2:
         raise InputError(
             f"{data} has only one class to train on, {classes[0]!r}. A classifier needs at least two: "
@@ -93,6 +96,8 @@ def _values(index: Index) -> Floats:
 
 def _quantities(index: Index, train: Ints, selection: Selection, data: str) -> tuple[Quantity, ...]:
     columns = dict(zip(index.label_names, _values(index)[train].T, strict=True))
+    # A list that is missing looks like a single value that is.
+    columns = {name: x for name, x in columns.items() if not (f"{name}0" in columns and np.isnan(x).all())}
     for flag, wanted in (("--targets", selection.targets), ("--angles", selection.angles)):
         for name in wanted:
             if name not in columns and not (flag == "--targets" and f"{name}0" in columns):
@@ -100,6 +105,9 @@ def _quantities(index: Index, train: Ints, selection: Selection, data: str) -> t
                     f"{flag} names {name!r}, but the targets of {data} are {_some(list(columns))}."
                     + did_you_mean(name, columns)
                 )
+    angles = (columns[name][~np.isnan(columns[name])] for name in selection.angles)
+    fit_radians = all(max(np.abs(x).max(), np.ptp(x)) <= 1.001 * math.tau for x in angles if len(x))
+    in_radians = fit_radians if selection.angle_unit == "auto" else selection.angle_unit == "radians"
     quantities = []
     for name in sorted(columns, key=lambda name: (*selection.targets, name).index(name)):
         if not len(values := columns[name][~np.isnan(columns[name])]):
@@ -107,16 +115,14 @@ def _quantities(index: Index, train: Ints, selection: Selection, data: str) -> t
                 f"No training image of {data} has a value for {name!r}. Name others with --targets."
             )
         if name in selection.angles:
-            quantities.append(_angle(name, values, selection.angle_unit))
+            quantities.append(_angle(name, values, math.tau if in_radians else 360.0))
         else:
             spread = float(values.std()) if np.ptp(values) else 1.0
             quantities.append(Quantity(name, float(values.mean()), spread))
     return tuple(quantities)
 
 
-def _angle(name: str, values: Floats, unit: str) -> Quantity:
-    fits_radians = max(np.abs(values).max(), np.ptp(values)) <= 1.001 * math.tau
-    turn = math.tau if unit == "radians" or (unit == "auto" and fits_radians) else 360.0
+def _angle(name: str, values: Floats, turn: float) -> Quantity:
     least = -turn / 2 if values.min() < 0 else 0.0
     mean = np.angle(np.exp(1j * math.tau / turn * values).mean()) * turn / math.tau
     deviations = (values - mean + turn / 2) % turn - turn / 2

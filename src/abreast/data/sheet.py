@@ -42,7 +42,7 @@ def _cells(loader: Loader, samples: Ints, views: int, side: int) -> Iterator[_Ce
         pixels, targets, rows = loader.augmented(np.array([sample]), np.array([view]))
         if rows[0] != dataset.train.array[sample]:  # a stand-in for a damaged one
             continue
-        image, target = Image.fromarray(pixels[0].numpy()), targets[0].tolist()
+        image, target = Image.fromarray(pixels[0].clamp(0, 255).byte().numpy()), targets[0].tolist()
         scale = side / max(image.size)
         size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
         image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)

@@ -88,15 +88,16 @@ class TargetReader:
             value = self._named(value if isinstance(value, list) else [value])
         cells: dict[str, tuple[Any, str]] = {}  # each with the name of the list that it is from
         for name, part in value.items():
-            if part is not None and part != "" and (not self._wanted or name in self._wanted):
+            part = None if part in ("", []) else part
+            if part is not None and (not self._wanted or name in self._wanted):
                 self._hold_shape(name, _shape(part))
             if isinstance(part, list) and len(part) > 1:
                 cells |= {f"{name}{n}": (cell, name) for n, cell in enumerate(part)}
             else:
-                cells[name] = (next(iter(part), None) if isinstance(part, list) else part), name
+                cells[name] = part[0] if isinstance(part, list) else part, name
         if len(cells) > MOST_VALUES:
             raise ValueError(f"it has {len(cells):,} targets, over the limit of {MOST_VALUES:,}")
-        if self._wanted and len(self._shapes) == 1 and cells and not cells.keys() & set(self._wanted):
+        if self._wanted and len(self._shapes) == 1 and cells and not {*cells, *value} & set(self._wanted):
             known = did_you_mean(self._wanted[0], cells).rstrip("?")
             raise ValueError(f"it has none of --targets {','.join(self._wanted)}.{known}".rstrip("."))
         return {

@@ -31,6 +31,10 @@ class Observed:
         return max(1e-9, sum(self.mean.ledger.values()) - self.mean.startup - self.mean.last_save)
 
     @property
+    def step_seconds(self) -> float:
+        return self.seconds / self.accounted.steps
+
+    @property
     def images(self) -> float:
         return sum(books.images for books in self.books)
 

@@ -50,7 +50,11 @@ def slow_renderer(run: Observed) -> Iterator[Suspect]:
     )
     counts = range(plan.renderers, max(plan.renderers, MOST_RENDERERS) + 1)
     more = _least_as_good(counts, [gain(count, recipe.reuse) for count in counts], 0.97)
-    if gain(more, recipe.reuse) >= LEAST_GAIN:
+    if plan.renderer_is_alone:
+        text += (
+            f" More could give {gain(more, recipe.reuse):.2f}x, if the stream took an `rng` and drew from it."
+        )
+    elif gain(more, recipe.reuse) >= LEAST_GAIN:
         why = "more frames are drawn at once"
         yield Suspect(lost, with_flags("input", text, {"renderers": more}, why, gain(more, recipe.reuse)))
         text = "Frames can also be drawn less often."

@@ -7,6 +7,7 @@ from torch import Tensor
 from abreast.engine.sums import Sums, copy_each
 from abreast.engine.worker import Worker
 from abreast.errors import RunError
+from abreast.optim.decay import decaying
 from abreast.optim.optimizers import OPTIMIZERS, Piece
 
 BUCKET_BYTES = 16 * 2**20
@@ -15,20 +16,23 @@ BUCKET_BYTES = 16 * 2**20
 class Exchange:
     """A replica that is alone has nothing to exchange. The others override some of these moments."""
 
-    meets_each_turn = False
+    meets_each_turn = shares_slots = False
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._group = worker, worker.group
         self.sums = Sums(worker.model, self._allocate_sums)
         self.gradients = self.sums.gradients  # the part of the total that this replica updates by
-        slots = OPTIMIZERS[worker.recipe.optimizer].slots
-        self.slots = {slot: self._allocate_slot(self.sums.packing.size) for slot in slots}
+        rule = OPTIMIZERS[worker.recipe.optimizer]
+        self.slots = {slot: self._allocate_slot(self.sums.packing.size) for slot in rule.slots}
+        if (start := rule.first_slot_starts(worker.recipe)) and (self._group.leads or not self.shares_slots):
+            self.slots[rule.slots[0]].fill_(start)
+        self.decaying = decaying(worker.model, worker.recipe)
 
     def pieces(self) -> list[Piece]:
         """What this replica's optimizer updates."""
         gradients, *slots = map(self.sums.packing.views, (self.gradients, *self.slots.values()))
         return [
-            Piece(parameter, gradients[name], [slot[name] for slot in slots], decays=parameter.ndim > 1)
+            Piece(parameter, gradients[name], [slot[name] for slot in slots], name in self.decaying)
             for name, parameter in self.sums.parameters.items()
         ]
 
@@ -84,6 +88,8 @@ class SharedMemory(Exchange):
 class Host(Exchange):
     """The weights and the optimizer's state lie once in host memory, and each replica updates a stretch."""
 
+    shares_slots = True
+
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         size = self.sums.packing.size
@@ -105,11 +111,8 @@ class Host(Exchange):
         for name, place in self.sums.packing.places.items():
             part = slice(max(place.start, self._stretch.start), min(place.stop, self._stretch.stop))
             if part.start < part.stop:
-                slots, decays = (
-                    [flat[part] for flat in self.slots.values()],
-                    self.sums.parameters[name].ndim > 1,
-                )
-                pieces.append(Piece(self._weights[part], self._rows[0, part], slots, decays))
+                slots = [flat[part] for flat in self.slots.values()]
+                pieces.append(Piece(self._weights[part], self._rows[0, part], slots, name in self.decaying))
         return pieces
 
     @torch.no_grad()

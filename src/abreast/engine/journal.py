@@ -22,10 +22,10 @@ STEPS_AHEAD = 2  # that the host may queue; further would only hold more batches
 
 
 class Journal:
-    def __init__(self, worker: Worker, watch: Stopwatch, run: Path | None) -> None:
+    def __init__(self, worker: Worker, watch: Stopwatch, run: Path | None, period: int | None) -> None:
         self._worker, self._watch = worker, watch
         self._board = TensorBoardLog(run) if run else None
-        self._period = math.ceil(worker.recipe.steps / MOST_LOSS_POINTS)
+        self._period = period or math.ceil(worker.recipe.steps / MOST_LOSS_POINTS)
         # The sum of the finite losses since the last report, and their number.
         self._losses = torch.zeros(2, dtype=torch.float64, device=worker.backend.device)
         self._reported = torch.zeros((), dtype=torch.float64)
@@ -47,10 +47,15 @@ class Journal:
                 Progress(self._worker.group.rank, stage, done, total, self._watch.read().ledger)
             )
 
-    def stepped(self, done: int, loss: Tensor) -> None:
+    def reports(self, done: int) -> bool:
+        return done % self._period == 0 or done == self._worker.recipe.steps
+
+    def stepped(self, done: int, loss: Tensor, penalty: Tensor | float) -> None:
+        """The `penalty` moves slowly and is dear, so that of a period's last step stands for all."""
         recipe, backend = self._worker.recipe, self._worker.backend
         self._losses += torch.stack([loss.nan_to_num(0, 0, 0), loss.isfinite()])
-        if done % self._period == 0 or done == recipe.steps:
+        if self.reports(done):
+            self._losses[0] += self._losses[1] * penalty
             self.close_period(done)
         self._queued.append(backend.mark())
         while self._queued and (len(self._queued) > STEPS_AHEAD or self._queued[0].reached()):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import time
+from pathlib import Path
 
 import torch
 
@@ -18,6 +19,7 @@ from abreast.engine.step import Stepper
 from abreast.engine.worker import Worker
 from abreast.events import Note
 from abreast.ledger import Stopwatch
+from abreast.models.start import take_over_state
 from abreast.models.weights import Tensors, changed_model, read_tensors
 from abreast.tasks.task import Forward
 
@@ -28,7 +30,8 @@ def train(worker: Worker, order: Train) -> Trained:
     with watch.account("startup"):
         if order.supply:
             worker.take_frames(order.supply)
-        stepper, journal = Stepper(worker, watch), Journal(worker, watch, order.run if group.speaks else None)
+        stepper = Stepper(worker, watch)
+        journal = Journal(worker, watch, order.run if group.speaks else None, order.habits.log_every)
         pauses = Pauses(worker, order, watch, stepper, journal)
         if done:
             _restore(worker, pauses.state())
@@ -48,12 +51,13 @@ def train(worker: Worker, order: Train) -> Trained:
             with watch.account("input"):
                 if end := worker.loader.wait_for(done):
                     break
+            penalty = stepper.penalty() if journal.reports(done + 1) else 0.0
             with watch.account(account) if account else contextlib.nullcontext():
                 shares = huddle.shares
                 loss = stepper.step(done, shares, feed.numbers(done, shares), forward, feed.at(done, shares))
             done, account, agreed = done + 1, None, Agreement()
             group.pulse.begin_stepping()
-            journal.stepped(done, loss)
+            journal.stepped(done, loss, penalty)
             if huddle.is_due(done) or done == steps:
                 agreed = huddle.meet(done, pauses.wants_to_save())
                 pauses.check_numbers(done)
@@ -81,6 +85,8 @@ def _restore(worker: Worker, state: Tensors) -> None:
             if name not in saved or saved[name].shape != tensor.shape:
                 raise changed_model(path, f"It has no {name} of shape {tuple(tensor.shape)}.")
             tensor.copy_(saved[name])
+    elif worker.group.rank == worker.source:
+        take_over_state(worker.model, state, Path(worker.recipe.init), worker.recipe.init_step)
     worker.group.broadcast(state.values(), worker.source)
 
 

@@ -57,6 +57,8 @@ class Prover:
             lr=0.0,
             steps=MOST_STEPS + 1,
             warmup_steps=0,
+            schedule="constant",
+            rates="",
         )
         watch = Stopwatch(worker.backend.mark, 0, group.pulse.enter)
         forward, inputs = worker.forward(), itertools.repeat(on_device(worker, self._batch(images)))
@@ -98,9 +100,10 @@ class Prover:
         copy_each([*worker.model.buffers()], self._buffers)
         forward, outputs = worker.forward(), list[Tensor]()
 
-        def keeping(inputs: Tensor) -> Tensor:
-            outputs.append(forward(inputs))
-            return outputs[-1]
+        def keeping(inputs: Tensor) -> Any:
+            found = forward(inputs)
+            outputs.append(found[0] if isinstance(found, tuple) else found)
+            return found
 
         inputs, targets = on_device(worker, self._batch(images))
         seed_everything(worker.backend, 0)

@@ -50,6 +50,16 @@ class Stepper:
     def close(self) -> None:
         self._exchange.close()
 
+    @torch.no_grad()
+    def penalty(self) -> Tensor | float:
+        """What weight decay adds to the loss, where the optimizer counts it as part of that."""
+        recipe = self._worker.recipe
+        if not (recipe.has_penalty and self._exchange.decaying):
+            return 0.0
+        with self._watch.account("update"):
+            norms = torch.stack(torch._foreach_norm([*self._exchange.decaying.values()]))
+            return norms.square().sum() * (recipe.weight_decay / 2)
+
     def step(
         self,
         step: int,
@@ -90,7 +100,9 @@ class Stepper:
             with worker.backend.mixed_precision(), self._draws:
                 loss = worker.task.loss(forward, inputs, targets, seed)
             (loss * (self._scale * weight if self._scales else weight)).backward()
-            self._sums.end_slice(loss, weight)
+            self._sums.end_slice(
+                loss, weight, weight if worker.recipe.statistics == "mean" else float(number == 0)
+            )
 
     def _update(self, step: int) -> None:
         """All replicas hold the same totals, so all skip a step that is not finite, without a word."""

@@ -56,11 +56,13 @@ class Sums:
         copy_each(self._counters_before, _now(self._counters))
 
     @torch.no_grad()
-    def end_slice(self, loss: Tensor, weight: float) -> None:
+    def end_slice(self, loss: Tensor, weight: float, statistics_weight: float) -> None:
         """Books how the slice moved the running statistics, and moves them back."""
         self.loss.add_(loss, alpha=weight)
         if floats := _now(self._floats):
-            torch._foreach_add_(self._changes, torch._foreach_sub(floats, self._floats_before), alpha=weight)
+            torch._foreach_add_(
+                self._changes, torch._foreach_sub(floats, self._floats_before), alpha=statistics_weight
+            )
             copy_each(floats, self._floats_before)
 
     @torch.no_grad()

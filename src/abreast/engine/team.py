@@ -88,6 +88,7 @@ class Team:
 
     def ask_to_stop(self) -> bool:
         """False if they have not begun to train, and so have nothing to save."""
+        self.studio.wants_to_stop = True
         if self._pulses:
             self._pulses.ask_to_stop()
         return bool(self._pulses and self._pulses.are_stepping())

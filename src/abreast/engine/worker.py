@@ -21,6 +21,7 @@ from abreast.models.catalogue import build
 from abreast.models.describe import example_images
 from abreast.models.facts import ModelSpec
 from abreast.models.freeze import freeze
+from abreast.models.start import load_start
 from abreast.models.weights import load_weights
 from abreast.plan import Plan
 from abreast.tasks.table import TASKS
@@ -52,9 +53,10 @@ class Worker:
         self.task = TASKS[self.recipe.task](self.recipe, self.dataset)
         self._loading = self.dataset, self.recipe, work.cache, tell, lambda: self.group.pulse.beat()
         self.loader = Loader(*self._loading)
-        self.model = self._build(work)
+        spec = ModelSpec.of(vars(self.recipe), self.dataset.outputs.width)
+        self.model = self._build(work, spec)
         example = example_images(self.recipe.image_size).to(self.backend.device, self.backend.dtype)
-        freeze(self.model, self.recipe.freeze, example, norms=self.recipe.freeze_norm)
+        freeze(self.model, spec, example)
         if self.recipe.freeze == "backbone" and self.recipe.task != "detect":
             backbone = backbone or split_off_backbone(self.model, example)
         self.backbone = backbone
@@ -92,21 +94,14 @@ class Worker:
             take_seat(plan, group.rank), plan, self.recipe
         )
 
-    def _build(self, work: Work) -> nn.Module:
+    def _build(self, work: Work, spec: ModelSpec) -> nn.Module:
         """The leader alone reads weights, and the others take its model whatever they drew themselves."""
-        recipe = self.recipe
-        spec = ModelSpec(
-            recipe.model,
-            self.dataset.outputs.width,
-            recipe.image_size,
-            task=recipe.task,
-            backbone=recipe.backbone,
-        )
-        if self.group.leads and not (work.weights or work.source):
-            spec = dataclasses.replace(spec, pretrained=recipe.pretrained)
+        recipe, starts = self.recipe, self.group.leads and not (work.weights or work.source)
         seed_everything(self.backend, recipe.seed)
-        model = build(spec).module
+        model = build(dataclasses.replace(spec, pretrained=recipe.pretrained and starts)).module
         self.backend.place(model)
+        if starts and recipe.init:
+            load_start(model, recipe, self.tell)
         if work.weights and self.group.rank == work.source:
             load_weights(model, work.weights)
         self.group.broadcast(itertools.chain(model.parameters(), model.buffers()), work.source)

@@ -49,6 +49,9 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
 
+    def has_died(self) -> bool:
+        return _status(self.process.pid) == psutil.STATUS_ZOMBIE
+
     def end(self) -> int:
         """Its exit status."""
         assert self.process.stdin
@@ -72,10 +75,14 @@ def ending_text(status: int) -> str:
 
 
 def is_stopped(pid: int) -> bool:
+    return _status(pid) == psutil.STATUS_STOPPED
+
+
+def _status(pid: int) -> str:
     try:
-        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        return psutil.Process(pid).status()
     except psutil.NoSuchProcess:  # its death is about to be reported
-        return False
+        return ""
 
 
 class Link:

@@ -9,6 +9,7 @@ from abreast.data.user_code import blame, find_function, is_reference
 from abreast.errors import InputError
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelSpec
 from abreast.models.from_timm import Built, build_timm
+from abreast.models.slim.table import SLIM_MODELS
 from abreast.models.small import CifarNet, LeNet, SmallNet
 from abreast.recipe import Choices, Size
 
@@ -19,10 +20,28 @@ BUILT_IN: dict[str, tuple[Callable[[int, Size], nn.Module], Choices]] = {
     "cifarnet": (CifarNet, _SMALL_IMAGES),
     "lenet": (LeNet, _DIGITS),
     "smallnet": (SmallNet, _SMALL_IMAGES),
-}
+} | SLIM_MODELS
 
 
 def build(spec: ModelSpec) -> Built:
+    built = _build(spec)
+    if spec.grey:
+        _take_one_channel(built.module, spec)
+    return built
+
+
+def _take_one_channel(model: nn.Module, spec: ModelSpec) -> None:
+    """Images still come with three, which are then alike."""
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if not first or first.in_channels not in (1, 3) or first.groups > 1:
+        raise InputError(f"{spec.name} does not begin with a convolution, so it cannot be made grey.")
+    kernels = first.weight.detach()
+    first.weight = nn.Parameter(kernels.sum(1, keepdim=True) if spec.pretrained else kernels[:, :1].clone())
+    first.in_channels = 1
+    model.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],))
+
+
+def _build(spec: ModelSpec) -> Built:
     if spec.task == "detect":
         from abreast.models.detectors import build_detector  # torchvision, like timm, takes seconds
 

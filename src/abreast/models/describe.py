@@ -30,31 +30,35 @@ def describe(spec: ModelSpec) -> ModelFacts:
     tried = (
         (min(size[0], TRIED_SIDE), min(size[1], TRIED_SIDE)) if detects and customs["fit"] == "keep" else size
     )
-    example, growth = example_images(tried), math.prod(size) / math.prod(tried)
+    example, growth = example_images(tried), [math.prod(size) / math.prod(tried)]
     box = {"boxes": torch.tensor([[1.0, 1.0, tried[1] - 1, tried[0] - 1]]), "labels": torch.tensor([1])}
     arguments = [[box, box]] * detects
     values_an_image: list[int] = []
-    operations: list[int] = []
-    kept: dict[int, int] = {}
+    operations: list[float] = []
+    kept: dict[int, float] = {}
 
     def watch_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         values_an_image.append(inputs[0][0, 0].numel())
 
     def watch_layer(layer: nn.Conv2d | nn.Linear, _: object, output: Tensor) -> None:
         # Two images, and two operations for each weight that an output has met. Backward is twice that.
-        operations.append(output.numel() * layer.weight[0].numel() * (3 if output.requires_grad else 1))
+        operations.append(
+            growth[-1] * output.numel() * layer.weight[0].numel() * (3 if output.requires_grad else 1)
+        )
 
     def watch_kept(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        kept[tensor.untyped_storage().data_ptr()] = growth[-1] * tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     try:
-        freeze(model, spec.freeze, example)
+        freeze(model, spec, example)
         for module in model.modules():
             if isinstance(module, _BatchNorm) and module.training:
                 module.register_forward_pre_hook(watch_norm)
             if isinstance(module, nn.Conv2d | nn.Linear):
                 module.register_forward_hook(watch_layer)
+        if detects and hasattr(model, "roi_heads"):  # which take as many boxes from any image
+            model.get_submodule("roi_heads").register_forward_pre_hook(lambda *_: growth.append(1))
         with torch.autograd.graph.saved_tensors_hooks(watch_kept, lambda tensor: tensor):
             output = model(example, *arguments)
     except InputError:
@@ -64,6 +68,7 @@ def describe(spec: ModelSpec) -> ModelFacts:
             f"{spec.name} fails on RGB images of {size[0]}x{size[1]}; --image-size sets another size. "
             + blame(spec.name, error)
         ) from None
+    output = output[0] if isinstance(output, tuple) and output else output  # the rest are auxiliary
     shape = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
     if shape != (2, spec.outputs) and not detects:
         meaning = (
@@ -81,11 +86,11 @@ def describe(spec: ModelSpec) -> ModelFacts:
         customs=customs | {"image_size": size},
         has_weights=has_weights,
         parameter_bytes=sum(weights.values()),
-        activation_bytes=round(growth * sum(n for address, n in kept.items() if address not in weights) / 2),
+        activation_bytes=round(sum(n for address, n in kept.items() if address not in weights) / 2),
         live_norm=bool(values_an_image),
         needs_pairs=1 in values_an_image,
         trained_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad),
-        operations=round(growth * sum(operations)),
+        operations=round(sum(operations)),
         detects=detects,
         takes_channels_last=_takes_channels_last(model, example, *arguments),
         suits_winograd=any(map(suits_winograd, model.modules())),

@@ -1,8 +1,11 @@
 """Detectors by name: four kinds on any timm backbone, and torchvision's own with their COCO weights."""
 
+import math
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torchvision
 from torch import nn
@@ -11,7 +14,9 @@ from torchvision.models.detection import anchor_utils, faster_rcnn, fcos, retina
 from torchvision.ops import MultiScaleRoIAlign
 
 from abreast.errors import InputError, did_you_mean
+from abreast.models.box_pooling import BoxPooling
 from abreast.models.detecting import adapt
+from abreast.models.detector_options import Options, apply_options, read_options
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelSpec
 from abreast.models.from_timm import Built, build_timm
 from abreast.models.pyramid import Pyramid
@@ -21,25 +26,26 @@ _ASPECTS = (0.5, 1.0, 2.0)
 _TRAINED_WITHOUT_EPSILON = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 
 
-def _anchors(smallest: float, levels: int, scales: int, aspects: tuple[float, ...]) -> nn.Module:
-    sizes = tuple(
-        tuple(smallest * 2 ** (level + n / scales) for n in range(scales)) for level in range(levels)
-    )
-    anchors: nn.Module = anchor_utils.AnchorGenerator(sizes, (aspects,) * levels)
-    return anchors
+def _anchors(options: Options, levels: int, usual_sizes: int) -> Any:
+    """Sizes in pixels, shared out among the levels from the finest up; and aspects as height over width."""
+    usual = [32 * 2 ** (n / usual_sizes) for n in range(levels * usual_sizes)]
+    sizes, aspects = sorted(options.pop("anchor_sizes", usual)), options.pop("anchor_aspects", _ASPECTS)
+    if len(sizes) % levels:  # each level must have as many
+        sizes = np.geomspace(sizes[0], sizes[-1], levels * math.ceil(len(sizes) / levels)).tolist()
+    by_level = tuple(map(tuple, np.reshape(sizes, (levels, -1)).tolist()))
+    return anchor_utils.AnchorGenerator(by_level, (tuple(aspects),) * levels)
 
 
-def _fcos(body: nn.Module, classes: int) -> Any:
+def _fcos(body: nn.Module, classes: int, options: Options) -> Any:
+    points = anchor_utils.AnchorGenerator(((8,), (16,), (32,), (64,)), ((1.0,),) * 4)
     head = fcos.FCOSHead(96, 1, classes, num_convs=2)
-    return detection.FCOS(
-        Pyramid(body, 96, 1), classes, anchor_generator=_anchors(8, 4, 1, (1.0,)), head=head
-    )
+    return detection.FCOS(Pyramid(body, 96, 1), classes, anchor_generator=points, head=head)
 
 
-def _faster_rcnn(body: nn.Module, classes: int) -> Any:
+def _faster_rcnn(body: nn.Module, classes: int, options: Options) -> Any:
     return detection.FasterRCNN(
         Pyramid(body, 128, 1),
-        rpn_anchor_generator=_anchors(32, 4, 2, _ASPECTS),
+        rpn_anchor_generator=_anchors(options, 4, 2),
         rpn_pre_nms_top_n_train=1000,
         rpn_post_nms_top_n_train=500,
         rpn_post_nms_top_n_test=300,
@@ -50,21 +56,26 @@ def _faster_rcnn(body: nn.Module, classes: int) -> Any:
     )
 
 
-def _retinanet(body: nn.Module, classes: int) -> Any:
-    head = retinanet.RetinaNetHead(128, 9, classes, norm_layer=lambda channels: nn.GroupNorm(32, channels))
-    return detection.RetinaNet(
-        Pyramid(body, 128, 2), classes, anchor_generator=_anchors(32, 5, 3, _ASPECTS), head=head
+def _retinanet(body: nn.Module, classes: int, options: Options) -> Any:
+    anchors = _anchors(options, 5, 3)
+    count = anchors.num_anchors_per_location()[0]
+    head = retinanet.RetinaNetHead(
+        128, count, classes, norm_layer=lambda channels: nn.GroupNorm(32, channels)
     )
+    return detection.RetinaNet(Pyramid(body, 128, 2), classes, anchor_generator=anchors, head=head)
 
 
-def _ssd(body: nn.Module, classes: int) -> Any:
-    anchors = anchor_utils.DefaultBoxGenerator([[2, 3]] * 5, min_ratio=0.1, max_ratio=0.9)
+def _ssd(body: nn.Module, classes: int, options: Options) -> Any:
+    """Its anchors' sizes are shares of the image, and each aspect brings its inverse along."""
+    shares = options.pop("anchor_shares", (0.1, 0.9))
+    aspects = sorted({round(max(a, 1 / a), 2) for a in options.pop("anchor_aspects", (2, 3))} - {1})
+    anchors = anchor_utils.DefaultBoxGenerator([aspects] * 5, min_ratio=min(shares), max_ratio=max(shares))
     head = detection.ssd.SSDHead([128] * 5, anchors.num_anchors_per_location(), classes)
     return detection.ssd.SSD(Pyramid(body, 128, 2), anchors, (320, 320), classes, head=head)
 
 
 class _Kind(NamedTuple):
-    make: Callable[[nn.Module, int], Any]
+    make: Callable[[nn.Module, int, Options], Any]  # it takes the anchors out of the options
     side: int
     fit: str = "keep"
 
@@ -79,8 +90,9 @@ _KINDS = {
 
 def build_detector(spec: ModelSpec, own: nn.Module | None) -> Built:
     """Class 0 is the background, as in torchvision. `own` is what the user's function has made."""
+    options = read_options(spec.detector_options)
     if own is None and spec.name in _KINDS:
-        built = _on_timm(spec, _KINDS[spec.name])
+        built = _on_timm(spec, _KINDS[spec.name], options)
     elif own is None:
         model = _of_torchvision(spec)
         built = Built(model, _customs_of(model), has_weights=True)
@@ -91,15 +103,21 @@ def build_detector(spec: ModelSpec, own: nn.Module | None) -> Built:
             f"To detect, {spec.name} must return torchvision's FasterRCNN, RetinaNet, FCOS or SSD."
         )
     adapt(built.module)
+    heads: Any = getattr(built.module, "roi_heads", None)
+    if heads and type(heads.box_roi_pool) is MultiScaleRoIAlign and heads.box_roi_pool.sampling_ratio > 0:
+        heads.box_roi_pool = BoxPooling(heads.box_roi_pool)
+    apply_options(built.module, options, spec.name)
     return built._replace(customs=built.customs | {"centre": 1.0, "interpolation": "bilinear"})
 
 
-def _on_timm(spec: ModelSpec, kind: _Kind) -> Built:
+def _on_timm(spec: ModelSpec, kind: _Kind, options: Options) -> Built:
     size = spec.image_size or (kind.side, kind.side)
     body, customs, has_weights = build_timm(spec.backbone, spec.pretrained, size, (), features_only=True)
     config: Any = body.pretrained_cfg
     fit = "squash" if config.get("fixed_input_size") else kind.fit
-    return Built(kind.make(body, spec.outputs + 1), customs | {"image_size": size, "fit": fit}, has_weights)
+    return Built(
+        kind.make(body, spec.outputs + 1, options), customs | {"image_size": size, "fit": fit}, has_weights
+    )
 
 
 def _of_torchvision(spec: ModelSpec) -> Any:
@@ -110,6 +128,8 @@ def _of_torchvision(spec: ModelSpec) -> Any:
         close = did_you_mean(spec.name, [*known, *DETECTORS])
         raise InputError(f"There is no detector named {spec.name!r}.{close}")
     model = torchvision.models.get_model(spec.name, weights_backbone=None, num_classes=spec.outputs + 1)
+    if spec.name == "ssd300_vgg16" and spec.image_size not in (None, (300, 300)):
+        model.anchor_generator.steps = None  # which space its anchors for that size alone
     if spec.pretrained:
         _load_coco(model, spec.name)
     return model
@@ -120,7 +140,7 @@ def _load_coco(model: nn.Module, name: str) -> None:
     try:
         weights = torchvision.models.get_model_weights(name).DEFAULT
         saved = weights.get_state_dict(progress=False, check_hash=True, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise InputError(
             f"The COCO weights of {name} are not on this machine and cannot be fetched "
             f"({type(error).__name__}). Check the network; or start from a backbone alone, with --model "

@@ -1,5 +1,6 @@
 """What is known about a model before it is trained. Plain data, so that the launcher can plan with it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from abreast.recipe import Choices, Size
@@ -19,6 +20,18 @@ class ModelSpec:
     freeze: str = ""
     task: str = "classify"
     backbone: str = ""
+    detector_options: str = ""
+    grey: bool = False
+    trainable: tuple[str, ...] = ()
+    frozen_layers_run: bool = False
+    freeze_norm: bool = False
+
+    @classmethod
+    def of(cls, choices: Choices, outputs: int) -> "ModelSpec":
+        """Without any weights."""
+        names = {field.name for field in dataclasses.fields(cls)} - {"image_size", "pretrained"}
+        own = {name: choices[name] for name in names & choices.keys()}
+        return cls(choices["model"], outputs, choices.get("image_size"), **own)
 
 
 @dataclass(frozen=True)

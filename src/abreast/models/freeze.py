@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import re
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +10,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.errors import InputError
 from abreast.models.detecting import is_detector, trunk_of
+from abreast.models.facts import ModelSpec
+from abreast.models.variables import unmatched, variable_name
 
 
-def freeze(model: nn.Module, patterns: str, example: Tensor, *, norms: bool = False) -> None:
-    """Puts the model in training mode, except for what `patterns` names or the model itself has frozen."""
+def freeze(model: nn.Module, spec: ModelSpec, example: Tensor) -> None:
+    """Puts the model in training mode, except for what the spec names or the model itself has frozen."""
+    patterns = spec.freeze
     model.train()
     if patterns == "backbone" and is_detector(model):
         trunk_of(model).requires_grad_(False).eval()
@@ -23,11 +27,13 @@ def freeze(model: nn.Module, patterns: str, example: Tensor, *, norms: bool = Fa
     elif patterns:
         for pattern in patterns.split(","):
             _freeze_matching(model, pattern.strip())
+    if spec.trainable:
+        _train_only(model, spec.trainable)
     for module in model.modules():
-        if norms and isinstance(module, _BatchNorm):
+        if spec.freeze_norm and isinstance(module, _BatchNorm):
             module.requires_grad_(False).eval()
         own = list(module.parameters(recurse=False))
-        if own and not any(parameter.requires_grad for parameter in own):
+        if own and not (spec.frozen_layers_run or any(parameter.requires_grad for parameter in own)):
             module.training = False
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("Every parameter of the model is frozen, so there is nothing to train. Freeze less.")
@@ -58,3 +64,19 @@ def _freeze_matching(model: nn.Module, pattern: str) -> None:
         part.requires_grad_(False)
         if isinstance(part, nn.Module):
             part.eval()
+
+
+def _train_only(model: nn.Module, scopes: tuple[str, ...]) -> None:
+    """As in TensorFlow, each scope is a regular expression for the start of a variable's name."""
+    parameters = {variable_name(model, key): parameter for key, parameter in model.named_parameters()}
+    trained = set()
+    for scope in scopes:
+        try:
+            matches = {name for name in parameters if re.match(scope, name)}
+        except re.error as error:
+            raise InputError(f"The trainable scope {scope!r} is no regular expression: {error}.") from None
+        if not matches:
+            raise unmatched("trainable", scope, parameters)
+        trained |= matches
+    for name in parameters.keys() - trained:
+        parameters[name].requires_grad_(False)

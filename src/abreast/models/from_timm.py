@@ -26,8 +26,7 @@ def build_timm(
             close = did_you_mean(name, [*timm.list_models(), *others])
             raise InputError(
                 f"There is no model named {name!r}.{close} "
-                f"Name a timm model{''.join(f', {other}' for other in others)}, or your own as "
-                "file.py:function."
+                "Name a timm model, or your own as file.py:function."
             )
         try:
             known = timm.models.get_pretrained_cfg(name)

@@ -34,8 +34,14 @@ class Pyramid(nn.Module):
         ):
             features = maps[number].permute(0, 3, 1, 2) if self._channels_come_last else maps[number]
             size = math.ceil(images.shape[2] / stride), math.ceil(images.shape[3] / stride)
-            taken[str(level)] = F.adaptive_avg_pool2d(features, size) if resized else features
+            taken[str(level)] = _resized(features, size) if resized else features
         levels: dict[str, Tensor] = self.fpn(taken)
         for layer in self.further:
             levels[str(len(levels))] = layer(levels[str(len(levels) - 1)].relu())
         return levels
+
+
+def _resized(features: Tensor, size: tuple[int, int]) -> Tensor:
+    """Not by adaptive pooling, whose gradient is not deterministic on a GPU."""
+    factor = round(features.shape[2] / size[0])
+    return F.interpolate(F.avg_pool2d(features, factor, ceil_mode=True) if factor > 1 else features, size)

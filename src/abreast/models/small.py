@@ -44,6 +44,8 @@ class ResponseNorm(nn.Module):
 
 
 class CifarNet(nn.Module):
+    scope, unregularised = "CifarNet", ("conv*", "logits.*")
+
     def __init__(self, classes: int, size: Size) -> None:
         super().__init__()
         self.conv1 = _started(nn.Conv2d(3, 64, 5, padding=2), 0.05)
@@ -63,6 +65,8 @@ class CifarNet(nn.Module):
 
 
 class LeNet(nn.Module):
+    scope = "LeNet"
+
     def __init__(self, classes: int, size: Size) -> None:
         super().__init__()
         self.conv1 = _started(nn.Conv2d(3, 32, 5, padding=2), 0.1)

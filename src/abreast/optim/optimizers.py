@@ -4,7 +4,7 @@ So the state can lie in shared memory, and has one form in every checkpoint. tor
 would also import its compiler, which doubles the time that a replica takes to start.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from torch.optim.adamw import adamw
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
+from abreast.optim.rule import Group, Rule
+from abreast.optim.tensorflow import TF_RULES
 from abreast.recipe import Recipe
 
 
@@ -25,20 +27,11 @@ class Piece(NamedTuple):
     decays: bool
 
 
-class Group(NamedTuple):
-    weights: list[Tensor]
-    gradients: list[Tensor]
-    slots: list[list[Tensor]]
-    counts: list[Tensor]  # of updates
-    momentum: float
-    weight_decay: float
-
-
 def _sgd(group: Group, rate: float, skip: Tensor | None) -> None:
     sgd(
         group.weights, group.gradients, [*group.slots[0]],
         fused=True, found_inf=skip, nesterov=False, maximize=False,
-        lr=rate, momentum=group.momentum, dampening=0.0, weight_decay=group.weight_decay,
+        lr=rate, momentum=group.recipe.momentum, dampening=0.0, weight_decay=group.weight_decay,
     )  # fmt: skip
 
 
@@ -47,7 +40,7 @@ def _adamw(group: Group, rate: float, skip: Tensor | None) -> None:
     adamw(
         group.weights, group.gradients, means, squares, [], group.counts,
         fused=True, found_inf=skip, amsgrad=False, maximize=False,
-        lr=rate, beta1=group.momentum, beta2=0.999, eps=1e-8, weight_decay=group.weight_decay,
+        lr=rate, beta1=group.recipe.momentum, beta2=0.999, eps=1e-8, weight_decay=group.weight_decay,
     )  # fmt: skip
 
 
@@ -56,20 +49,15 @@ def _rmsprop(group: Group, rate: float, skip: Tensor | None) -> None:
     if not skip:  # it has no fused kernel, so here the host waits for the flag
         rmsprop(
             group.weights, group.gradients, squares, [], velocities, group.counts, centered=False,
-            lr=rate, alpha=0.9, eps=1e-3, momentum=group.momentum, weight_decay=group.weight_decay,
+            lr=rate, alpha=0.9, eps=1e-3, momentum=group.recipe.momentum, weight_decay=group.weight_decay,
         )  # fmt: skip
-
-
-class Rule(NamedTuple):
-    apply: Callable[[Group, float, Tensor | None], None]
-    slots: tuple[str, ...]  # what it keeps of each weight, by torch's names
 
 
 OPTIMIZERS = {
     "sgd": Rule(_sgd, ("momentum_buffer",)),
     "adamw": Rule(_adamw, ("exp_avg", "exp_avg_sq")),
     "rmsprop": Rule(_rmsprop, ("square_avg", "momentum_buffer")),
-}
+} | TF_RULES
 
 
 class Optimizer:
@@ -82,7 +70,7 @@ class Optimizer:
                 [piece.gradient for piece in members],
                 [list(slot) for slot in zip(*(piece.slots for piece in members), strict=True)],
                 [torch.tensor(float(updates), device=piece.weights.device) for piece in members],
-                recipe.momentum,
+                recipe,
                 recipe.weight_decay * decays,
             )
             for decays in (True, False)

@@ -91,7 +91,9 @@ def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
     """On a GPU, images that fit and are used more than once stay on the card."""
     recipe = draft.recipe
     if pins.resident and not recipe.can_be_resident:
-        raise InputError("--resident is not for boxes or for a renderer's frames. Leave it out.")
+        raise InputError(
+            "--resident is not for boxes, a renderer's frames or slim's preprocessing. Leave it out."
+        )
     resident = (
         plan.on_gpus
         and recipe.can_be_resident

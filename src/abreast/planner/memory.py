@@ -43,7 +43,7 @@ class Memory:
 
     def __init__(self, draft: Draft, *, afresh: bool = False) -> None:
         recipe = draft.recipe
-        self.data = ascii((recipe.data, recipe.query, recipe.augment, recipe.min_crop))
+        self.data = ascii((recipe.data, recipe.query, recipe.augment, recipe.min_crop, recipe.preprocessing))
         self._page, self._path = _Page(time.time(), {}, {}), None
         with contextlib.suppress(InputError):
             self._path = cache_folder("plans") / f"{_key(draft)}.json"
@@ -82,5 +82,6 @@ def _key(draft: Draft) -> str:
         (machine.processor, machine.cores, machine.usable_cores, [gpu.name for gpu in machine.gpus]),
         (recipe.model, source, recipe.freeze, draft.model.parameter_bytes, recipe.optimizer, recipe.ema),
         (recipe.image_size, recipe.slice_size, recipe.backbone, recipe.freeze_norm, recipe.fit),
+        (recipe.trainable, recipe.frozen_layers_run, recipe.detector_options),
     )
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

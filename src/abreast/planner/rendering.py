@@ -6,7 +6,7 @@ import math
 from abreast.plan import Pins, Plan
 from abreast.planner.draft import Draft
 
-MOST_RENDERERS = 32
+MOST_RENDERERS, MOST_ON_A_GPU = 32, 4
 HEADROOM = 2.0  # one that waits for room costs nothing, and one that shares a core draws at half its pace
 OPERATIONS_A_SECOND = {"core": 5e10, "GPU": 3e13}  # where no trial has measured the training
 
@@ -14,9 +14,11 @@ OPERATIONS_A_SECOND = {"core": 5e10, "GPU": 3e13}  # where no trial has measured
 def with_renderers(plan: Plan, pins: Pins, draft: Draft, images_per_second: float | None = None) -> Plan:
     if not (opening := draft.data.opening):
         return plan
-    if pins.renderers or not (opening.is_replayable or opening.takes_rng):
-        # A stream that takes no seed may be reading a file or a camera, which a copy would only repeat.
-        return dataclasses.replace(plan, renderers=pins.renderers or 1)
+    if pins.renderers or not opening.can_be_copied:
+        count = pins.renderers or 1
+        return dataclasses.replace(
+            plan, renderers=count, renderer_is_alone=count == 1 and not opening.can_be_copied
+        )
     devices = plan.replicas * (1 if plan.on_gpus else plan.threads)
     speed = images_per_second or devices * OPERATIONS_A_SECOND[draft.devices.noun] / max(
         1, draft.model.operations
@@ -24,4 +26,6 @@ def with_renderers(plan: Plan, pins: Pins, draft: Draft, images_per_second: floa
     wanted = HEADROOM * opening.seconds * speed / draft.recipe.reuse
     # Past this many they would only queue for the cores.
     useful = draft.machine.usable_cores * max(1, round(opening.seconds / max(opening.cpu, 1e-6)))
-    return dataclasses.replace(plan, renderers=max(1, min(math.ceil(wanted), useful, MOST_RENDERERS)))
+    fitting = draft.machine.memory // (4 * max(1, opening.memory))
+    most = MOST_ON_A_GPU * (pins.render_devices.count(",") + 1) if pins.render_devices else MOST_RENDERERS
+    return dataclasses.replace(plan, renderers=max(1, min(math.ceil(wanted), useful, fitting, most)))

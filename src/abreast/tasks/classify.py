@@ -12,7 +12,7 @@ from abreast.data.dataset import Dataset
 from abreast.data.draws import Floats, Ints
 from abreast.events import Metrics
 from abreast.recipe import Recipe
-from abreast.tasks.task import Forward
+from abreast.tasks.task import Forward, with_auxiliary
 
 
 class Classify:
@@ -25,12 +25,15 @@ class Classify:
         own = 1.0
         if recipe.mixup or recipe.cutmix:
             inputs, own = mix(inputs, recipe.mixup, recipe.cutmix, random.Random(seed))
-        outputs = forward(inputs)
-        loss = F.cross_entropy(outputs, targets, label_smoothing=recipe.label_smoothing)
-        if own < 1:
-            partners = F.cross_entropy(outputs, targets.roll(1), label_smoothing=recipe.label_smoothing)
-            loss = own * loss + (1 - own) * partners
-        return loss
+
+        def loss_of(scores: Tensor) -> Tensor:
+            loss = F.cross_entropy(scores, targets, label_smoothing=recipe.label_smoothing)
+            if own < 1:
+                partners = F.cross_entropy(scores, targets.roll(1), label_smoothing=recipe.label_smoothing)
+                loss = own * loss + (1 - own) * partners
+            return loss
+
+        return with_auxiliary(loss_of, forward(inputs))
 
     def tally(self, outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         hits = outputs.topk(min(5, len(self._classes))).indices == targets[:, None]

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from abreast.data.live.supply import REUSED_TOGETHER
 from abreast.data.survey import DataFacts
 from abreast.data.user_code import is_reference
 from abreast.errors import InputError
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelFacts
 from abreast.recipe import METRICS, Choices, steps_in
+from abreast.tf_settings import PREPROCESSING, TF_OPTIMIZERS
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
 
@@ -21,6 +23,8 @@ _IMAGENET_PREPROCESSING: Choices = {
 
 # optimizer -> rate at a batch of 32 for a new head, for pretrained layers, and from scratch
 _RATES = {"adamw": (3e-3, 5e-4, 1e-3), "sgd": (0.05, 0.01, 0.0125), "rmsprop": (3e-4, 5e-5, 1e-4)}
+# With slim's epsilon of 1, even its adaptive rules take steps of about the size of plain descent's.
+_RATES_LIKE = dict.fromkeys(TF_OPTIMIZERS, "sgd")
 
 
 # Nothing that could change what a pose, a size or a brightness means.
@@ -63,6 +67,16 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
     task = choices.get("task") or "classify"
     c: Choices = {"pretrained": model.has_weights, "flip": True, "metric": next(iter(METRICS[task]))}
     c |= _IMAGENET_PREPROCESSING | model.customs
+    if (preprocessing := choices.get("preprocessing", c.get("preprocessing"))) in PREPROCESSING:
+        mean, scale = PREPROCESSING[preprocessing]
+        c |= {
+            "mean": tuple(m / 255 for m in mean),
+            "std": (scale / 255,) * 3,
+            "augment": "none",
+            "flip": False,
+        }
+    if choices.get("init"):
+        c["pretrained"] = False
     c |= (
         {"classify": {}, "regress": _WHOLE_AND_AS_IT_IS, "detect": _FOR_DETECTION}[task]
         | choices
@@ -75,7 +89,7 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
     c.setdefault("augment", "shift" if small else "crop")
     c.setdefault("min_crop", 0.35)
-    varies = c["augment"] != "none" or c["flip"] or c.get("jitter")
+    varies = c["augment"] != "none" or c["flip"] or c.get("jitter") or preprocessing in PREPROCESSING
     fresh = c.get("mixup") or c.get("cutmix") or data.opening
     c.setdefault("views", (2 if varies else 1) if head_only and not fresh else 0)
     batch = (
@@ -87,9 +101,9 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
     _set_length(c, data, head_only)
     c.setdefault("optimizer", "adamw")
-    rate = _RATES[c["optimizer"]][0 if head_only else 1 if c["pretrained"] else 2]
-    rate *= rate_growth(c["optimizer"], c["batch_size"] / 32)
-    if c["pretrained"] and not head_only and not model.live_norm:
+    rule, is_trained = _RATES_LIKE.get(c["optimizer"], c["optimizer"]), c["pretrained"] or c.get("init")
+    rate = _RATES[rule][0 if head_only else 1 if is_trained else 2] * rate_growth(rule, c["batch_size"] / 32)
+    if is_trained and not (head_only or model.live_norm or task == "detect"):
         rate /= 5  # transformers and their kin lose their pretraining at a ResNet's rate
     c.setdefault("lr", float(f"{rate:.2g}"))
     c.setdefault("weight_decay", 0.05 if c["optimizer"] == "adamw" else 5e-4)
@@ -98,7 +112,7 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
 def rate_growth(optimizer: str, batch_growth: float) -> float:
     """Plain gradient descent scales with the batch, and the adaptive rules with its root."""
-    return batch_growth if optimizer == "sgd" else math.sqrt(batch_growth)
+    return batch_growth if _RATES_LIKE.get(optimizer, optimizer) == "sgd" else math.sqrt(batch_growth)
 
 
 def target_weights(given: str, names: Sequence[str]) -> list[float]:
@@ -119,12 +133,14 @@ def _set_length(c: Choices, data: DataFacts, head_only: bool) -> None:
                 f"{c['data']} ends after {data.train_images} frames to train on, which is less than one "
                 f"batch of {c['batch_size']}. Lower --batch-size."
             )
-        c.setdefault("steps", data.train_images // c["batch_size"] if data.opening.ended else LIVE_STEPS)
+        blocks, rest = divmod(data.train_images // c["batch_size"], REUSED_TOGETHER)
+        available = blocks * REUSED_TOGETHER * c.get("reuse", 1) + rest
+        c.setdefault("steps", available if data.opening.ended else LIVE_STEPS)
     elif "epochs" in c:
         c["steps"] = steps_in(c.pop("epochs"), data.train_images, c["batch_size"])
-    epochs, fewest = 20 if head_only and c["views"] else 6 if c["pretrained"] else 30, 100
+    epochs, fewest = 20 if head_only and c["views"] else 6 if c["pretrained"] or c.get("init") else 30, 100
     if c["task"] == "detect":  # most of a detector's layers are new, however good its backbone is
-        epochs, fewest = 2 * epochs, steps_in(40, min(data.train_images, 160), c["batch_size"])
+        epochs, fewest = 2 * epochs, steps_in(30, min(data.train_images, 160), c["batch_size"])
     c.setdefault("steps", max(fewest, steps_in(epochs, data.train_images, c["batch_size"])))
     c.setdefault("warmup_steps", c["steps"] // 20)
     c.setdefault("decay_steps", math.ceil(c["steps"] / 3))

@@ -18,7 +18,7 @@ from abreast.data.draws import Floats, Ints
 from abreast.events import Metrics
 from abreast.recipe import Recipe
 from abreast.tasks.defaults import target_weights
-from abreast.tasks.task import Forward
+from abreast.tasks.task import Forward, with_auxiliary
 
 HUBER_BEND = 0.1  # in standard deviations. At 1 it would be L2 for all but the first steps
 
@@ -37,7 +37,10 @@ class Regress:
 
     def loss(self, forward: Forward, inputs: Tensor, targets: Tensor, seed: int) -> Tensor:
         """A missing value adds nothing and still counts, so the mean does not depend on the slices."""
-        outputs, known = forward(inputs), self._on(targets.device)
+        return with_auxiliary(functools.partial(self._loss_of, targets=targets), forward(inputs))
+
+    def _loss_of(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        known = self._on(targets.device)
         outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         deviations = ((targets - known["mean"]) / known["unit"])[:, known["owner"]]
         wanted = torch.where(known["is_wave"], torch.sin(deviations + known["phase"]), deviations).to(

@@ -10,6 +10,8 @@ from abreast.events import Metrics
 
 Forward = Callable[..., Any]
 
+AUXILIARY_WEIGHT = 0.4
+
 
 class Task(Protocol):
     def loss(self, forward: Forward, inputs: Tensor, targets: Tensor, seed: int) -> Tensor:
@@ -23,3 +25,9 @@ class Task(Protocol):
 
     def answers(self, outputs: Any, inputs: Tensor, rows: Ints) -> list[dict[str, Any]]:
         """What `predict` says of each image."""
+
+
+def with_auxiliary(loss_of: Callable[[Tensor], Tensor], outputs: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """In training, an Inception also answers from halfway up."""
+    main, *others = outputs if isinstance(outputs, tuple) else (outputs,)
+    return sum((AUXILIARY_WEIGHT * loss_of(other) for other in others), loss_of(main))

@@ -1,6 +1,7 @@
 """A loader whose training images come out of the ring."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -47,7 +48,7 @@ class LiveLoader(Loader):
         self._targets.read(
             json.loads(next(stills_of(Path(recipe.frames), "train"))[1])
         )  # which sets the shape
-        self._interrupted = self._told_of_boxes = False
+        self._interrupted, self._said = False, set[str]()
 
     def pick(self, start: int, stop: int) -> tuple[Ints, Ints]:
         return self._supply.timetable.frames_at(start, stop)
@@ -59,7 +60,7 @@ class LiveLoader(Loader):
         """Every replica waits for all of a step's frames, so that all find the same step to be the last."""
         positions = self._supply.timetable.positions_for(step)
         self._ring.release(self._reader, positions.start)
-        return End.NONE if self._wait(positions) else self._ring.end
+        return End.NONE if self._wait(positions, self._beat) else self._ring.end
 
     def left_over(self, step: int) -> int:
         """Frames that came after the last whole batch."""
@@ -79,24 +80,27 @@ class LiveLoader(Loader):
         backlog, stored = self._supply.backlog, self.dataset.train.array
         images, targets = [], []
         for place, frame in enumerate(samples.tolist()):
-            if frame < backlog:
+            drawn = None if frame < backlog else self._drawn(frame)
+            if not drawn:  # one of the first frames also stands in for one that has no class
                 own = slice(place, place + 1)
                 (image,), (target,), _ = super()._samples(samples[own] % len(stored), views[own])
-            else:
-                image, target = self._drawn(frame)
-            images.append(image)
-            targets.append(target)
+                drawn = image, target
+            images.append(drawn[0])
+            targets.append(drawn[1])
         return Samples(images, targets, samples)
 
-    def _drawn(self, number: int) -> tuple[Pixels, Any]:
+    def _drawn(self, number: int) -> tuple[Pixels, Any] | None:
         timetable, recipe = self._supply.timetable, self._recipe
         position = timetable.position_of(number)
         with self.meter.stage("read"):
-            if not self._wait(range(position, position + 1)):
+            if not self._wait(range(position, position + 1), lambda: None):
                 raise CancelledError  # a thread has read ahead to a step that will not be
             frame = self._ring.frame(position)
         try:
-            target = self._in_outputs(self._targets.read(json.loads(frame.target)), frame.pixels)
+            if (said := self._targets.read(json.loads(frame.target))) == "":
+                self._note_once("Some of the renderer's frames have no class. Others stand in for them.")
+                return None
+            target = self._in_outputs(said, frame.pixels)
         except ValueError as error:
             raise InputError(f"{recipe.data}, frame {timetable.first_index + number:,}: {error}.") from None
         pixels = reduced(frame.pixels, self._sides[not recipe.crops])
@@ -108,26 +112,37 @@ class LiveLoader(Loader):
         if isinstance(target, Boxes):
             height, width = pixels.shape[:2]
             boxes, faults = sound_boxes(target, (height, width))
-            if faults and not self._told_of_boxes and not self._reader:
-                self._told_of_boxes = True
-                self._tell(Note(f"Some of the renderer's boxes are {next(iter(faults))}."))
+            for fault in faults:
+                self._note_once(f"Some of the renderer's boxes are {fault}.")
             rows = [(*box.corners, self._place(box.label, "--classes"), box.crowd) for box in boxes.boxes]
             return np.array(np.reshape(rows, (-1, 6)) / (width, height, width, height, 1, 1))
         values = np.full(len(self._places), np.nan)
+        target = {name: value for name, value in target.items() if not math.isnan(value)}
         values[[self._place(name, "--targets") for name in target]] = list(target.values())
+        for quantity, value in zip(self.dataset.outputs.quantities, values.tolist(), strict=True):
+            if quantity.turn == math.tau and abs(value) > 2 * math.tau and self._recipe.angle_unit == "auto":
+                raise ValueError(
+                    f"{quantity.name} is {value:g}, and the first frames made it seem radians. Give "
+                    "--angle-unit"
+                )
         return values
+
+    def _note_once(self, text: str) -> None:
+        if not self._reader and text not in self._said:
+            self._said.add(text)
+            self._tell(Note(text))
 
     def _place(self, name: str, flag: str) -> int:
         if name not in self._places:
-            raise ValueError(f"{name!r} was in none of the first frames. Name them all with {flag}")
+            raise ValueError(f"{name!r} was in none of the first frames. In a new run, name all with {flag}")
         return self._places[name]
 
-    def _wait(self, positions: range) -> bool:
-        """The launcher watches the renderers, so waiting for them is no sign that this replica hangs."""
+    def _wait(self, positions: range, beat: Callable[[], None]) -> bool:
+        """A step that waits is alive, and beats. A thread that reads ahead of it proves nothing."""
         positions = range(max(positions.start, self._supply.backlog), positions.stop)
         while not self._ring.has(positions):
             if self._interrupted or self._ring.end:
                 return self._ring.has(positions)
-            self._beat()
+            beat()
             time.sleep(POLL_SECONDS)
         return True

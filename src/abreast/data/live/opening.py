@@ -33,32 +33,48 @@ _SLOTS = 32
 _TRIED_AGAIN = 2
 _IN_ORDER = Timetable(batch_size=1, reuse=1, places=(0,))
 
+_Drawn = tuple[Still, int, int]  # with its size in the ring, and its mark
+
 
 def with_frames(
-    selection: Selection, studio: Studio, seed: int, gpus: Sequence[Gpu], tell: Listener
+    selection: Selection,
+    studio: Studio,
+    seed: int,
+    gpus: Sequence[Gpu],
+    tell: Listener,
+    *,
+    to_score: bool = False,
 ) -> Selection:
     """If the data is a renderer: the selection with its opening, and the studio ready to go on from that."""
-    if not is_reference(selection.data) or Path(selection.data).exists():
-        return selection
-    opened = studio.open(absolute_reference(selection.data), seed, gpus, tell)
-    if selection.frames:
-        if opened.form != (was := opening_of(Path(selection.frames)).form):
-            raise InputError(
-                f"{selection.data} is no longer the {was} renderer that drew {selection.frames}."
-            )
-        return selection
-    if opened.form == desks.DATASET:
+    opened = desks.Opened(desks.DATASET, False)
+    if is_reference(selection.data) and not Path(selection.data).exists():
+        opened = studio.open(absolute_reference(selection.data), seed, gpus, tell, to_score=to_score)
+    if selection.frames and opened.form != (was := opening_of(Path(selection.frames)).form):
+        raise InputError(f"{selection.data} is not the renderer, a {was} one, that drew {selection.frames}.")
+    if selection.frames or opened.form == desks.DATASET:
         return selection
     val = _drawn_apart(selection, studio, gpus, tell)
     wanted = 0 if selection.val else selection.val_frames
-    stills, sizes, cost = _draw(studio, opened, range(wanted + SAMPLE_FRAMES), tell)
-    if len(stills) < 2:
-        raise InputError(f"{selection.data} ended after {len(stills)} frames, which is too few to train on.")
-    ended = len(stills) < wanted + SAMPLE_FRAMES
-    held_out = min(wanted, math.ceil(len(stills) / 5)) if ended else wanted
-    fingerprint = int(studio.desks.array[0, desks.FINGERPRINT])
+    positions = range(wanted + SAMPLE_FRAMES * (not to_score))
+    drawn, cost = _draw(studio, opened, positions, tell)
+    if len(drawn) < (1 if to_score else 2):
+        raise InputError(f"{selection.data} ended after {len(drawn)} frames, which is too few.")
+    ended, (stills, sizes, marks) = len(drawn) < len(positions), zip(*drawn, strict=True)
+    held_out = min(wanted, math.ceil(len(drawn) / (5 if ended and not to_score else 1)))
+    # Where frames recur by nature, as in a scene with few states, that is no leak to guard against.
+    is_guarded = opened.form != desks.REPLAYABLE and len(set(marks)) == len(marks)
     opening = Opening(
-        opened.form, opened.takes_rng, len(stills), held_out, ended, fingerprint, max(sizes), *cost[1:]
+        form=opened.form,
+        takes_rng=opened.takes_rng,
+        frames=len(drawn),
+        held_out=held_out,
+        ended=ended,
+        fingerprint=int(studio.desks.array[0, desks.FINGERPRINT]),
+        largest_bytes=max(sizes),
+        seconds=cost.seconds,
+        cpu=cost.cpu,
+        memory=studio.memory(),
+        barred=marks[:held_out] if is_guarded else (),
     )
     frames = keep_frames(opening, {"val": val or stills[:held_out], "train": stills[held_out:]})
     return dataclasses.replace(selection, frames=str(frames), val="" if val else selection.val)
@@ -69,6 +85,7 @@ def changed_frames(frames: Path, studio: Studio, tell: Listener) -> str:
     opening = opening_of(frames)
     if not opening.is_replayable:
         return ""
+    studio.close()  # a fresh process shows up a scene that is built at random
     indices = range(opening.held_out, opening.held_out + _TRIED_AGAIN)
     again = zip(
         _frames(studio, _supply_of(studio, indices, 1), tell), stills_of(frames, "train"), strict=False
@@ -95,32 +112,29 @@ def _drawn_apart(selection: Selection, studio: Studio, gpus: Sequence[Gpu], tell
     if not is_reference(selection.val):
         return []
     with contextlib.closing(Studio(studio.pins)) as other:
-        opened = other.open(
-            absolute_reference(selection.val), 2**32, gpus, tell
-        )  # which no run has as its seed
+        opened = other.open(absolute_reference(selection.val), 0, gpus, tell, to_score=True)
         if opened.form == desks.DATASET:
             return []
-        if not (stills := _draw(other, opened, range(selection.val_frames), tell)[0]):
+        if not (drawn := _draw(other, opened, range(selection.val_frames), tell)[0]):
             raise InputError(f"{selection.val} ended without a frame.")
-        return stills
+        return [still for still, _, _ in drawn]
 
 
 def _draw(
     studio: Studio, opened: desks.Opened, positions: range, tell: Listener
-) -> tuple[list[Still], list[int], Cost]:
-    """With their sizes, and what one costs once the scene is built."""
+) -> tuple[list[_Drawn], Cost]:
+    """With what one costs once the scene is built."""
     supply, early = _supply_of(studio, positions, 1), Cost()
-    stills, sizes, threads = [], [], this_machine().usable_cores
-    for still, size in map_ahead(_still, _frames(studio, supply, tell), min(threads, 8)):
-        stills.append(still)
-        sizes.append(size)
-        tell(Working("drawing the first frames", len(stills), len(positions)))
-        if len(stills) == 1:
+    drawn, cores = list[_Drawn](), this_machine().usable_cores
+    for each in map_ahead(_still, _frames(studio, supply, tell), min(cores, 8)):
+        drawn.append(each)
+        tell(Working("drawing the first frames", len(drawn), len(positions)))
+        if len(drawn) == 1:
             early = supply.ring.cost
         is_slow = _mean_cost(supply.ring.cost, early).seconds * len(positions) > WORTH_MORE_RENDERERS
-        if len(stills) == _SLOTS // 2 and opened.form == desks.REPLAYABLE and is_slow:
-            studio.draw(supply, studio.pins.renderers or min(max(2, threads), _SLOTS // 2))
-    return stills, sizes, _mean_cost(supply.ring.cost, early)
+        if len(drawn) == _SLOTS // 2 and opened.form == desks.REPLAYABLE and is_slow:
+            studio.draw(supply, studio.pins.renderers or min(max(2, cores), 4))
+    return drawn, _mean_cost(supply.ring.cost, early)
 
 
 def _mean_cost(total: Cost, early: Cost) -> Cost:
@@ -148,7 +162,7 @@ def _frames(studio: Studio, supply: Supply, tell: Listener) -> Iterator[Frame]:
         yield frame
 
 
-def _still(frame: Frame) -> tuple[Still, int]:
+def _still(frame: Frame) -> _Drawn:
     encoded = io.BytesIO()
     Image.fromarray(frame.pixels).save(encoded, "png", compress_level=1)
-    return (encoded.getvalue(), frame.target), frame.pixels.size + len(frame.target)
+    return (encoded.getvalue(), frame.target), frame.pixels.size + len(frame.target), frame.mark

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from abreast.data.live import desks
 from abreast.hardware.cards import gigabytes
-from abreast.hardware.child import Child, is_stopped
+from abreast.hardware.child import Child, ending_text, is_stopped
 from abreast.plan import Pins
 
 START_LIMIT = 600.0  # seconds to import an engine and build a scene
@@ -33,7 +33,7 @@ class Post:
     def take(self, child: Child) -> None:
         self.child, self.lives, self.has_opened = child, self.lives + 1, False
         self._desk[[desks.WAITING, desks.DELIVERED]] = 0
-        self._beats = int(self._desk[desks.BEATS])
+        self._beats = self._first_beats = int(self._desk[desks.BEATS])
         self._quiet_since, self._settled_bytes = time.monotonic(), 0
 
     def vacate(self) -> int:
@@ -48,8 +48,10 @@ class Post:
         return self._short if self._in_vain >= MOST_IN_VAIN or self._short >= MOST_SHORT else 0
 
     def trouble(self) -> str:
-        """What is wrong with a process that is alive, if anything."""
+        """What is wrong with its process, if anything."""
         assert self.child
+        if self.child.has_died():  # and helpers that it has forked keep its pipe open
+            return ending_text(self.vacate())
         quiet, beats = time.monotonic() - self._quiet_since, int(self._desk[desks.BEATS])
         if beats != self._beats or (self._desk[desks.WAITING] and not is_stopped(self.child.process.pid)):
             self._beats, self._quiet_since = beats, time.monotonic()
@@ -73,15 +75,15 @@ class Post:
 
     def _leak(self) -> str:
         assert self.child
-        if self._desk[desks.DELIVERED] < SETTLED_FRAMES:
+        if self._beats - self._first_beats < 2 * SETTLED_FRAMES:  # also while a stream is wound forward
             return ""
-        used = _own_bytes(self.child.process.pid)
+        used = own_bytes(self.child.process.pid)
         self._settled_bytes = self._settled_bytes or used
         most = self._pins.renderer_memory or self._settled_bytes + max(USUAL_GROWTH, self._settled_bytes)
         return f"has grown from {gigabytes(self._settled_bytes)} to {gigabytes(used)}" * (used > most)
 
 
-def _own_bytes(pid: int) -> int:
+def own_bytes(pid: int) -> int:
     """With what it has started, and without the ring."""
     total = 0
     with contextlib.suppress(psutil.Error):

@@ -1,7 +1,9 @@
 """A renderer's process: `python -m abreast.data.live.renderer NUMBER`. It never imports torch itself."""
 
+import functools
 import inspect
 import json
+import os
 import random
 import sys
 import threading
@@ -40,7 +42,7 @@ class Renderer:
         self._supply: Supply = link.orders.get()
         self._resume()
 
-    def draw_forever(self, render: Callable[..., Any], takes_rng: bool) -> None:
+    def draw_forever(self, render: Callable[..., Any]) -> None:
         while True:
             self._pause()
             while (position := self._current().ring.claim(self._number)) is None:
@@ -50,9 +52,15 @@ class Renderer:
             index = supply.timetable.index_at(position)
             seeds = np.random.SeedSequence([index, 0 if supply.seed is None else supply.seed + 1])
             seed_globals(int(seeds.generate_state(1)[0]))
-            frame = self._frame(render(index, *[np.random.default_rng(seeds)] * takes_rng))
+            frame = self._frame(render(np.random.default_rng(seeds), index))
             supply.ring.put(self._number, frame, self._pause())
             self._desk[desks.DELIVERED] += 1
+
+    def seed(self) -> int:
+        """Of a stream. It is another after a resume, or the same frames would come again."""
+        return int(
+            np.random.SeedSequence([self._hire.seed, self._supply.ring.positions.start]).generate_state(1)[0]
+        )
 
     def emit(self, *sample: Any) -> None:
         """An image and its target. It returns when the frame has been taken, so the engine may reuse it."""
@@ -77,7 +85,7 @@ class Renderer:
     def _recognise(self) -> None:
         """A stream that ignores its seed starts over when it is restarted, and its copies are all alike."""
         first, self._first = self._first or [], None
-        fingerprint = 1 + google_crc32c.value(b"".join(f.pixels.tobytes() + f.target for f in first))
+        fingerprint = 1 + google_crc32c.value(repr([frame.mark for frame in first]).encode())
         if fingerprint == self._desk[desks.FINGERPRINT]:
             self._to_skip = int(self._desk[desks.GIVEN])
         elif fingerprint in self._hire.desks.array[:, desks.FINGERPRINT]:
@@ -91,6 +99,8 @@ class Renderer:
         cost = self._pause()
         if self._to_skip:
             self._to_skip -= 1
+        elif self._supply.barred and frame.mark in self._supply.barred:
+            self._desk[desks.GIVEN] += 1
         else:
             while not self._current().ring.append(frame, cost):
                 time.sleep(POLL_SECONDS)
@@ -132,7 +142,9 @@ class Renderer:
 
 
 def _clocks() -> tuple[float, float]:
-    return time.perf_counter() - seconds_queued(), time.process_time()
+    return time.perf_counter() - seconds_queued(), time.process_time() + sum(
+        os.times()[2:4]
+    )  # with its children's
 
 
 def seed_globals(seed: int) -> None:
@@ -147,19 +159,29 @@ def form_of(function: Callable[..., Any], reference: str) -> Opened:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # a built-in
         return Opened(desks.DATASET, False)
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names = [p.name for p in positional if p.default is p.empty or p.name in ("index", "emit", "rng")]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    names = [p.name for p in named if p.default is p.empty or p.name in ("index", "emit", "rng")]
     if inspect.isgeneratorfunction(inspect.unwrap(function)):
         if len(names) <= 1:
             return Opened(desks.GENERATOR, bool(names))
     elif not names or names == ["rng"]:
         return Opened(desks.DATASET, False)
     elif len(names) <= 2:
-        owns_loop = names[0] == "emit" or (len(names) == 1 and names[0] not in ("index", "idx", "i"))
+        owns_loop = names[0] in ("emit", "callback", "send", "put") or reference.endswith(":main")
         return Opened(desks.OWN_LOOP if owns_loop else desks.REPLAYABLE, len(names) == 2)
     raise InputError(
         f"{reference} takes ({', '.join(names)}). A renderer is `def render(index, rng)`, a generator that "
         "takes `rng` or nothing, or `def main(emit)`."
+    )
+
+
+def _call(function: Callable[..., Any], takes_rng: bool, rng: np.random.Generator, *first: Any) -> Any:
+    """By name where it can, since a parameter with a default may come before it."""
+    if not takes_rng:
+        return function(*first)
+    named = inspect.signature(function).parameters.get("rng")
+    return (
+        function(*first, rng=rng) if named and named.kind != named.POSITIONAL_ONLY else function(*first, rng)
     )
 
 
@@ -171,15 +193,15 @@ def work(link: Link, number: int) -> None:
     opened = form_of(function, hire.reference)
     link.send(opened)
     renderer = Renderer(link, number, hire)
+    call = functools.partial(_call, function, opened.takes_rng)
     if opened.form == desks.REPLAYABLE:
-        renderer.draw_forever(function, opened.takes_rng)
-    seed_globals(hire.seed)
-    rng = [np.random.default_rng(hire.seed)] * opened.takes_rng
+        renderer.draw_forever(call)
+    seed_globals(seed := renderer.seed())
     try:
         if opened.form == desks.OWN_LOOP:
-            function(renderer.emit, *rng)
+            call(np.random.default_rng(seed), renderer.emit)
         else:
-            for sample in function(*rng):
+            for sample in call(np.random.default_rng(seed)):
                 renderer.emit(sample)
     except SystemExit as leaving:  # which is how engines end their loops
         if leaving.code:

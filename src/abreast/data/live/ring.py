@@ -10,6 +10,7 @@ import fcntl
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from abreast.data.decode import Pixels
@@ -26,12 +27,16 @@ class End(enum.IntEnum):
 
     NONE = 0
     FINISHED = 1
-    FAILED = 2
+    CUT_SHORT = 2  # by a fault or a signal, so that the run is to be resumed
 
 
 class Frame(NamedTuple):
     pixels: Pixels
     target: bytes  # as JSON
+
+    @property
+    def mark(self) -> int:
+        return int(google_crc32c.extend(google_crc32c.value(self.target), self.pixels.tobytes()))
 
 
 class Cost(NamedTuple):

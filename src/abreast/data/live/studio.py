@@ -11,7 +11,7 @@ import numpy as np
 
 from abreast.data.live import desks
 from abreast.data.live.desks import Ended, Failed, Hire, Opened
-from abreast.data.live.post import Post
+from abreast.data.live.post import Post, own_bytes
 from abreast.data.live.ring import End, Ring
 from abreast.data.live.supply import Supply, Timetable
 from abreast.data.sources.frames import opening_of
@@ -41,12 +41,14 @@ class Studio:
         ] = []  # kept, since their memory must last until the renderers have mapped it
         self._opened: Opened | None = None
         self._failure: Exception | None = None
-        self._readers_can_save = False
+        self._readers_can_save = self._has_supplied = self.wants_to_stop = False
         self._look_due, self._restarts = 0.0, 0
 
-    def open(self, reference: str, seed: int, gpus: Sequence[Gpu], tell: Listener) -> Opened:
+    def open(
+        self, reference: str, seed: int, gpus: Sequence[Gpu], tell: Listener, *, to_score: bool = False
+    ) -> Opened:
         """The launcher must not import an engine, so a renderer says what kind of function this is."""
-        self._reference, self._seed, self._gpus = reference, seed, gpus
+        self._reference, self._seed, self._gpus = reference, seed + 2**32 * to_score, gpus
         self.desks = desks.make_desks()
         self._hire_up_to(1)
         while not self._opened:
@@ -76,7 +78,11 @@ class Studio:
         has_backlog = opening.ended or (with_backlog and not opening.is_replayable)
         backlog = opening.frames - opening.held_out if has_backlog else 0
         start = max(backlog, timetable.positions_for(step).start)
-        if not self.desks.array[0, desks.FINGERPRINT]:  # the opening was drawn by an earlier command
+        if self._has_supplied and not opening.is_replayable:  # the steps have gone back, so the streams must
+            self.close()
+            self.desks.array[:] = 0
+        self._has_supplied = True
+        if not self.desks.array[0, desks.FINGERPRINT]:
             self.desks.array[0, [desks.FINGERPRINT, desks.GIVEN]] = (
                 opening.fingerprint,
                 opening.held_out + start,
@@ -90,11 +96,15 @@ class Studio:
         # Other machines would not know why this one has stopped.
         self._readers_can_save = plan.machines == 1
         self.draw(
-            supply := Supply(ring, timetable, recipe.seed, backlog), 0 if opening.ended else plan.renderers
+            supply := Supply(ring, timetable, recipe.seed, frozenset(opening.barred), backlog),
+            0 if opening.ended else plan.renderers,
         )
         return supply
 
     def check(self, tell: Listener, wait: float = 0.0) -> None:
+        if self.wants_to_stop and self._posts and self._supply and self._readers_can_save:
+            self.close()  # or replicas that wait for a frame would never get to saving
+            self._supply.ring.close(End.CUT_SHORT)
         with contextlib.suppress(queue.Empty):
             while self._posts:
                 child, message = self._inbox.get(timeout=wait)
@@ -106,6 +116,10 @@ class Studio:
             for post in list(self._posts):
                 if post.child and (trouble := post.trouble()):
                     self._replace(post, trouble, tell)
+
+    def memory(self) -> int:
+        """Of the largest."""
+        return max((own_bytes(post.child.process.pid) for post in self._posts if post.child), default=0)
 
     def raise_failure(self) -> None:
         if self._failure:
@@ -164,7 +178,7 @@ class Studio:
         self.close()
         if not (self._supply and self._readers_can_save):
             raise error
-        self._supply.ring.close(End.FAILED)
+        self._supply.ring.close(End.CUT_SHORT)
 
     def _close_if_empty(self) -> None:
         if self._supply and not any(post.child for post in self._posts):
@@ -178,7 +192,7 @@ class Studio:
 
     def _start(self, post: Post) -> None:
         number = self._posts.index(post)
-        seed = int(np.random.SeedSequence([self._seed, number, post.lives]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence(self._seed, spawn_key=(number, post.lives)).generate_state(1)[0])
         environment = {**ONE_THREAD, **os.environ, "ABREAST_RENDERER": str(number), "ABREAST_SEED": str(seed)}
         if self._gpus:
             environment |= only_gpu(self._gpus[number % len(self._gpus)])

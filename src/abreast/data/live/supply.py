@@ -61,4 +61,5 @@ class Supply:
     ring: Ring
     timetable: Timetable
     seed: int | None  # None for the opening, which is the same for every seed
+    barred: frozenset[int] = frozenset()  # the marks of validation frames, which a stream may give again
     backlog: int = 0  # a stream's first frames, which are trained on from the data set and not from the ring

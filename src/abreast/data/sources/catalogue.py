@@ -1,5 +1,6 @@
 """Which source reads a DATA. A new kind of file is one reader and one line in `FILE_READERS`."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from abreast.data.item import Item, Place, split_named
-from abreast.data.layout import is_image, read_layout
+from abreast.data.layout import is_image
 from abreast.data.sources import downloads, sql
 from abreast.data.sources.annotated import read_annotated
 from abreast.data.sources.archive import ARCHIVE_NAME, archive_members
@@ -18,10 +19,14 @@ from abreast.data.sources.json_lines import read_json_lines
 from abreast.data.sources.members import Tree
 from abreast.data.sources.parquet import read_parquet
 from abreast.data.sources.reading import FileReader, Reading
+from abreast.data.sources.splits import files_by_split, with_sound_splits
+from abreast.data.sources.text import encoding_of, lines_of
 from abreast.data.sources.text_table import read_text_table
-from abreast.data.sources.tfrecord import read_tfrecord
+from abreast.data.sources.tfrecord import RECORDS_NAME, read_tfrecord
 from abreast.data.sources.torch_dataset import read_torch_dataset
 from abreast.data.sources.tree import is_benchmark_file, read_tree
+from abreast.data.sources.yolo import read_yolo
+from abreast.data.sources.yolo_config import yaml_in
 from abreast.data.user_code import absolute_reference, is_reference
 from abreast.errors import InputError
 
@@ -35,7 +40,7 @@ def _read_archive(path: Path, reading: Reading) -> Iterator[Item]:
 
 # A pattern for the file's name -> its reader. In a folder of several kinds, the first kind is the data.
 FILE_READERS: dict[str, FileReader] = {
-    r".*\.(tfrecords?|tfrec|records?)(-\d+-of-\d+)?(\.(gz|zlib|z))?|[\w-]+-\d+-of-\d+(\.gz)?": read_tfrecord,
+    RECORDS_NAME: read_tfrecord,
     r".*\.(parquet|pq)": read_parquet,
     ARCHIVE_NAME: _read_archive,
     r".*\.(csv|tsv|tab)": read_text_table,
@@ -80,8 +85,8 @@ def _read_folder(folder: Path, reading: Reading) -> Iterator[Item]:
     tree = _folder_tree(folder, list(file_paths(folder)))
     if annotated := read_annotated(tree, reading):
         return iter(annotated)
-    paths, classes = tree.others, {label for _, label, _ in read_layout(tree.images)} - {""}
-    by_folders = len(classes) > 1 and reading.selection.wanted_task in ("", "classify")
+    paths = tree.others
+    by_folders = tree.has_class_folders and reading.selection.wanted_task in ("", "classify")
     if not by_folders and not any(map(is_benchmark_file, paths)):
         for pattern, reader in FILE_READERS.items():
             files = [path for path in paths if re.fullmatch(pattern, path.rpartition("/")[2], re.IGNORECASE)]
@@ -96,18 +101,42 @@ def _read_folder(folder: Path, reading: Reading) -> Iterator[Item]:
 
 
 def _read_coco_file(path: Path, reading: Reading) -> Iterator[Item]:
-    """Its images are beside it; or, if it lies in a folder without any, beside that."""
-    given = reading.selection.image_root
-    for folder in [Path(os.path.abspath(os.path.expanduser(given)))] if given else path.parents[:2]:
-        if images := list(filter(is_image, file_paths(folder))):
+    """Its images are beside it; or else beside its folder, which may itself hold masks of the same names."""
+    given, items = reading.selection.image_root, list[Item]()
+    is_apart = "annotation" in path.parent.name.lower()
+    for folder in [Path(os.path.abspath(os.path.expanduser(given)))] if given else path.parents[is_apart:2]:
+        images = list(filter(is_image, file_paths(folder)))
+        items = read_coco(_folder_tree(folder, [os.path.relpath(path, folder), *images]), reading)
+        if not items or not all(item.damage for item in items):
             break
-    else:
-        raise InputError(f"There are no images near {path}. Name their folder with --image-root.")
-    if not (items := read_coco(_folder_tree(folder, [os.path.relpath(path, folder), *images]), reading)):
+    if not items:
         raise InputError(
             f"{path} is not COCO JSON with boxes. For a table, save one object a line, as .jsonl."
         )
+    if all(item.damage for item in items):
+        raise InputError(f"{items[0].name}: {items[0].damage}. Name the images' folder with --image-root.")
     return iter(items)
+
+
+def _read_yolo_file(path: Path, reading: Reading) -> Iterator[Item]:
+    root = yaml_in("".join(lines_of(path, encoding_of(path, reading.tell))), str(path)).get("path")
+    near = [folder / root for folder in path.parents[:2] if root and isinstance(root, str)]
+    folder = Path(
+        os.path.abspath(reading.selection.image_root or next(filter(Path.is_dir, near), path.parent))
+    )
+    named = os.path.relpath(path, folder)
+    tree = _folder_tree(folder, list(dict.fromkeys([named, *file_paths(folder)])))
+    if not (items := read_yolo(tree, dataclasses.replace(reading, named=named))):
+        raise InputError(f"{folder} has no images with YOLO's labels. Name their folder with --image-root.")
+    return iter(with_sound_splits(items, reading.tell))
+
+
+_ONLY_IF_NAMED: dict[str, FileReader] = {
+    ".txt": read_text_table,
+    ".json": _read_coco_file,
+    ".yaml": _read_yolo_file,
+    ".yml": _read_yolo_file,
+}
 
 
 def _folder_tree(folder: Path, paths: Sequence[str]) -> Tree:
@@ -133,14 +162,16 @@ class _FilesUnder(Mapping[str, Place]):
 
 def _read_files(files: Sequence[Path], reading: Reading) -> Iterator[Item]:
     """Where the files' names speak of different splits, those are their items' splits."""
-    common = os.path.commonpath(files)
-    splits = [split_named(os.path.relpath(file, common)) for file in files]
-    for file, split in zip(files, splits, strict=True):
+    common = os.path.commonpath(files) if files[1:] else files[0].parent
+    for name, split in files_by_split(
+        [os.path.relpath(file, common) for file in files], reading.tell
+    ).items():
+        file = Path(common, name)
         try:
             items = _reader(file)(file, reading)
-            if len(set(splits)) > 1:
-                items = (item if item.split else item._replace(split=split) for item in items)
-            yield from items
+            yield from (
+                (item if item.split else item._replace(split=split) for item in items) if split else items
+            )
         except OSError as error:
             raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None
 
@@ -153,9 +184,7 @@ def _reader(file: Path) -> FileReader:
             return reader
     if is_benchmark_file(file.name) or is_image(file.name):
         raise InputError(f"{file} is only part of a data set. Give the folder that holds all of it.")
-    if file.suffix.lower() in (".yaml", ".yml"):  # YOLO's, which names the classes of its folder
-        return lambda path, reading: _read_folder(path.parent, reading)
-    if alone := {".txt": read_text_table, ".json": _read_coco_file}.get(file.suffix.lower()):
+    if alone := _ONLY_IF_NAMED.get(file.suffix.lower()):
         return alone
     raise InputError(
         f"{file} is not a kind of file that abreast reads: tar, zip, CSV, TSV, JSON Lines, COCO JSON, "
@@ -164,7 +193,12 @@ def _reader(file: Path) -> FileReader:
 
 
 def _expand(pattern: str) -> list[Path]:
-    """The files of `shard-*.tar`, or of `shard-{000..127}.tar`, all of which must then exist."""
+    """The files of `shard-*.tar`; or of `shard-{000..127}.tar` or `{a,b}.tar`, which must all exist."""
+    if choices := re.search(r"\{([^{}]*,[^{}]*)\}", pattern):
+        names = [pattern.replace(choices[0], choice, 1) for choice in choices[1].split(",")]
+        if missing_name := next((name for name in names if not glob.glob(name)), None):
+            raise InputError(f"{missing_name} does not exist, but {choices[0]} includes it.")
+        return [Path(file) for name in names for file in sorted(glob.glob(name))]
     if not (numbers := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", pattern)):
         return [Path(file) for file in sorted(glob.glob(pattern))]
     wanted = range(int(numbers[1]), int(numbers[2]) + 1)

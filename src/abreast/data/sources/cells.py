@@ -20,15 +20,17 @@ def confirmed(columns: Columns, sample: Sequence[Sequence[Any]], reading: Readin
     """Of columns that may be a regression's targets, those that mostly hold numbers."""
     if not columns.doubt:
         return columns
-    target, fractions = {}, False
+    target, fractions, has_classes = {}, False, False
     for name, column in columns.target.items():
         cells = [part for row in sample for part in _parts(row[column]) if _is_filled(part)]
         numbers = [number_in(cell, name) for cell in cells if is_number(cell) and not isinstance(cell, bool)]
-        if 2 * len(numbers) > len(cells) or (not cells and reading.selection.wanted_task):
+        if 2 * len(numbers) > len(cells):
             target[name] = column
             fractions |= any(number % 1 for number in numbers)
-    # Whole numbers may as well be classes, under a name that is not a usual one.
-    if not target or not (fractions or reading.selection.wanted_task):
+        else:
+            has_classes |= 1 < len(set(map(str, cells))) <= len(cells) / 2
+    # Whole numbers, or a few texts that repeat, may as well be classes under a name that is not a usual one.
+    if not target or not ((fractions and not has_classes) or reading.selection.wanted_task):
         raise InputError(columns.doubt)
     reading.tell(Note(f"The targets are the columns {', '.join(target)}. --targets names others."))
     return dataclasses.replace(columns, target=target)
@@ -59,14 +61,15 @@ def target_reader(columns: Columns, names: ClassNames, reading: Reading) -> Call
 
 
 def joined_boxes(items: Iterable[Item]) -> Iterator[Item]:
-    """A row for each box -> an item for each image. If no number is much over 1, they are fractions."""
+    """A row for each box -> an item for each image. Where most lie within 1.5, they are fractions."""
     images: dict[tuple[object, ...], tuple[Item, list[Box]]] = {}
     for item in items:
         if isinstance(item.target, Boxes):
             images.setdefault((item.place, item.split), (item, []))[1].extend(item.target.boxes)
         else:
             yield item
-    fractions = not any(max(box.corners) > 1.5 for _, boxes in images.values() for box in boxes)
+    small = [max(box.corners) <= 1.5 for _, boxes in images.values() for box in boxes]
+    fractions = 2 * sum(small) > len(small)
     for item, boxes in images.values():
         assert isinstance(item.target, Boxes)
         yield item._replace(target=item.target._replace(boxes=tuple(boxes), fractions=fractions))

@@ -2,16 +2,18 @@
 
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from abreast.data.decode import UnreadableError
 from abreast.data.fetch import fetch
-from abreast.data.item import Box, Boxes, Item, Place, Split, split_named
+from abreast.data.item import Box, Boxes, Item, Place
 from abreast.data.sources.columns import class_names
 from abreast.data.sources.members import Tree
 from abreast.data.sources.reading import Reading
+from abreast.data.sources.splits import files_by_split
 from abreast.data.sources.text import text_in
 from abreast.data.targets import label_text, number_in
 from abreast.errors import InputError
@@ -28,38 +30,33 @@ def read_coco(tree: Tree, reading: Reading) -> list[Item]:
     paths = [path for path, name in names.items() if not tree.has_image(name.removesuffix(".json"))]
     paths = [path for path in paths if not names[path].startswith(_OTHER_TASKS)] or paths
     documents = {path: found for path in paths[:MOST_FILES] if (found := _document(tree, path))}
-    splits = [split_named(path) for path in documents]
-    if any(splits):  # beside those of the splits there may be one of everything
-        documents = {path: document for path, document in documents.items() if split_named(path)}
-    elif len({path.rpartition("/")[0] for path in documents}) < len(documents):
+    splits = files_by_split(list(documents), reading.tell)
+    if not any(splits.values()) and len(set(map(os.path.dirname, splits))) < len(splits):
         raise InputError(
-            f"{tree.root} has several COCO files, such as {next(iter(documents))}. Give one as DATA."
+            f"{tree.root} has several COCO files, such as {next(iter(splits))}. Give one as DATA."
         )
     items = []
-    for path, document in documents.items():
+    for path, split in splits.items():
         try:
-            own = list(_items(tree, path, document))
+            items += [item._replace(split=split) for item in _items(tree, path, documents[path])]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{tree.root}{path} is not sound COCO: {cause}.") from None
-        split = split_named(path) if len(documents) > 1 else Split.UNSAID
-        items += [item._replace(split=split) for item in own]
     return items
 
 
 def _document(tree: Tree, path: str) -> dict[str, Any] | None:
     """None if it is about something else."""
-    content = b""
     try:
         content = fetch(tree.files[path], limit=MAX_BYTES)
+        if not any(
+            word.encode(code) in content for word in ('"bbox"', '"images"') for code in ("utf-8", "utf-16-le")
+        ):
+            return None
         document = json.loads(text_in(content))
     except (UnreadableError, ValueError, RecursionError) as error:
-        if content and b'"bbox"' not in content and b'"images"' not in content:
-            return None
-        if isinstance(error, UnreadableError) or content:
-            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            raise InputError(f"{tree.root}{path} cannot be read as JSON: {cause}.") from None
-        return None
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{tree.root}{path} cannot be read as JSON: {cause}.") from None
     if isinstance(document, dict) and "images" in document and isinstance(document.get("annotations"), list):
         return document if any(isinstance(a, dict) and "bbox" in a for a in document["annotations"]) else None
     return None
@@ -68,6 +65,12 @@ def _document(tree: Tree, path: str) -> dict[str, Any] | None:
 def _items(tree: Tree, path: str, document: dict[str, Any]) -> Iterator[Item]:
     """Ids mean nothing outside their file, so classes go by name."""
     categories = {int(category["id"]): category["name"] for category in document["categories"]}
+    # Roboflow adds one that only stands over the rest, often under the same name as one of them.
+    is_parent = any(
+        other.get("supercategory") == categories.get(0, "") for other in document["categories"][1:]
+    )
+    if is_parent and not any(entry["category_id"] == 0 for entry in document["annotations"]):
+        categories.pop(0, None)
     names = class_names(dict(sorted(categories.items())))
     boxes: dict[str, list[Box]] = defaultdict(list)
     for entry in document["annotations"]:

@@ -59,6 +59,7 @@ BOX_NAMES = {
         ),
     ),
 }
+_BOX_CLASSES = ("name", "category_name", "class_label", "category_id", "object")
 _BESIDE_BOXES = {
     "crowd": ("iscrowd", "crowd", "difficult"),
     "height": ("image_height", "height"),
@@ -117,10 +118,14 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
     if task == "detect" or (box and label is not None and not task):
         if not box:
             raise InputError(names.lack("for the boxes, as xmin, ymin, xmax and ymax.", ""))
+        label = names.first_of(_BOX_CLASSES) if label is None else label
+        if label is None:
+            reading.tell(
+                Note(f"{origin} has no column of classes, so all boxes are of one. --label-column names it.")
+            )
         roles = dict(zip("abcd", box[1], strict=True)) | ({} if label is None else {"label": label})
         for role, usual in _BESIDE_BOXES.items():
-            found = (names.plain.index(name) for name in map(plain_name, usual) if name in names.plain)
-            if (column := next(found, None)) is not None and column not in box[1]:
+            if (column := names.first_of(usual)) is not None and column not in box[1]:
                 roles[role] = column
         return columns("detect", roles, box[0])
     if label is not None and not (selection.angles and names.plain[label] != plain_name(selection.angles[0])):
@@ -132,9 +137,11 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
     others = {
         header[column]: names.given(header[column], "--targets")
         for column, name in enumerate(names.plain)
-        if column not in (image, split, group) and not _NO_TARGETS.fullmatch(name)
+        if column not in (image, split, group)
+        and not (_NO_TARGETS.fullmatch(name) or re.search(r"(?i)[_\s-](id|idx|index)$", header[column]))
     }
-    doubt = names.lack("of numbers.", "--targets") if task else names.lack("for the label.", "--label-column")
+    no_label = names.lack("for the label.", "--label-column") + " To regress its numbers, add --task regress."
+    doubt = names.lack("of numbers.", "--targets") if task else no_label
     return columns("regress", others, doubt=doubt)
 
 
@@ -152,6 +159,9 @@ class _Header:
                 f"{self._origin} has two columns named {self._header[found]!r}. Rename one of them."
             )
         return found
+
+    def first_of(self, names: Sequence[str]) -> int | None:
+        return next((self.plain.index(name) for name in map(plain_name, names) if name in self.plain), None)
 
     def for_role(self, role: str) -> int | None:
         flag = f"--{role}-column"

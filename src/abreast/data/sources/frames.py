@@ -40,10 +40,17 @@ class Opening:
     largest_bytes: int
     seconds: float  # of one frame
     cpu: float
+    memory: int = 0  # of one renderer
+    barred: tuple[int, ...] = ()  # the marks of a stream's validation frames
 
     @property
     def is_replayable(self) -> bool:
         return self.form == REPLAYABLE
+
+    @property
+    def can_be_copied(self) -> bool:
+        """A stream that takes no seed may be reading a file or a camera, which a copy would only repeat."""
+        return self.is_replayable or self.takes_rng
 
 
 def keep_frames(opening: Opening, sides: dict[str, Sequence[Still]]) -> Path:

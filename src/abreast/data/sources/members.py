@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from collections.abc import Mapping
 from abreast.data.decode import UnreadableError
 from abreast.data.fetch import fetch
 from abreast.data.item import SPLIT_NAMES, Place, Split, split_named
-from abreast.data.layout import is_image
+from abreast.data.layout import is_image, read_layout
 from abreast.data.sources.text import text_in
 from abreast.errors import InputError
 
@@ -27,6 +28,10 @@ class Tree:
         self.images = list(filter(is_image, files))
         self.others = [path for path in files if not is_image(path)]
 
+    @functools.cached_property
+    def has_class_folders(self) -> bool:
+        return len({label for _, label, _ in read_layout(self.images)} - {""}) > 1
+
     def with_suffix(self, *suffixes: str) -> list[str]:
         return [path for path in self.others if path.lower().endswith(suffixes)]
 
@@ -38,7 +43,12 @@ class Tree:
 
         None if there is no such image, or nothing to choose by.
         """
-        if len(namesakes := self._by_stem.get(stem_of(name), [])) < 2:
+        side = split_named(os.path.dirname(name.replace("\\", "/")))
+        # But a missing val/3.jpg is not train/3.jpg.
+        namesakes = [
+            p for p in self._by_stem.get(stem_of(name), []) if not side or _side_of(p) in (side, Split.UNSAID)
+        ]
+        if len(namesakes) < 2:
             return next(iter(namesakes), None)
         wanted, near = name.replace("\\", "/").split("/")[::-1], annotation.split("/")
 
@@ -46,8 +56,9 @@ class Tree:
             parts = path.split("/")
             return (
                 _shared(parts[::-1], wanted),
-                split_named(os.path.dirname(path)) == split_named(annotation),
+                _side_of(path) == split_named(annotation),
                 _shared(parts[:-1], near),
+                bool(re.search(r"(?i)(^|/)(jpeg)?images/", path)),  # and not their masks
                 _shared(parts[-2::-1], near[-2::-1]),
             )
 
@@ -56,7 +67,7 @@ class Tree:
 
     def lack_of(self, name: str) -> str:
         """Why `find_image` has failed."""
-        if self.has_image(name):
+        if len(self._by_stem.get(stem_of(name), [])) > 1:
             return f"several images are called {name[:80]!r}, and nothing says which is meant"
         return f"its image, {name[:80]!r}, is not in {self.root}"
 
@@ -67,17 +78,23 @@ class Tree:
         except UnicodeError:
             raise UnreadableError("it is in an encoding that cannot be told") from None
 
+    def listed_in(self, path: str) -> list[str]:
+        """The images that a text file names, one on each line."""
+        try:
+            lines = self.text(path).splitlines()
+        except UnreadableError as reason:
+            raise InputError(f"{self.root}{path} cannot be read: {reason}.") from None
+        return [found for line in lines if line.strip() and (found := self.find_image(line.strip(), path))]
+
     def listed_splits(self) -> dict[str, Split]:
-        """By `stem_of`, from files such as train.txt that name an image on each line."""
+        """By image, from files such as train.txt."""
         lists = [path for path in self.with_suffix(".txt") if _list_name(path) in _LISTS]
         lists = [path for path in lists if "/main/" in f"/{path.lower()}"] or lists  # VOC has other tasks too
         splits: dict[str, Split] = {}
-        for path in sorted(lists, key=lambda path: _LISTS[_list_name(path)]):
-            try:
-                stems = [stem_of(line.strip()) for line in self.text(path).splitlines() if line.strip()]
-            except UnreadableError as reason:
-                raise InputError(f"{self.root}{path} cannot be read: {reason}.") from None
-            splits |= dict.fromkeys(filter(self._by_stem.__contains__, stems), _LISTS[_list_name(path)])
+        for path in sorted(
+            lists, key=lambda path: _LISTS[_list_name(path)]
+        ):  # so that val overrules trainval
+            splits |= dict.fromkeys(self.listed_in(path), _LISTS[_list_name(path)])
         return splits
 
     @functools.cached_property
@@ -94,7 +111,11 @@ def stem_of(path: str) -> str:
 
 
 def _list_name(path: str) -> str:
-    return path.lower().rpartition("/")[2].removesuffix(".txt")
+    return path.lower().rpartition("/")[2].removesuffix(".txt").removeprefix("autosplit_")
+
+
+def _side_of(image: str) -> Split:
+    return split_named(os.path.dirname(image))
 
 
 def _shared(ours: list[str], theirs: list[str]) -> int:

@@ -15,6 +15,7 @@ class Reading:
     selection: Selection
     tell: Listener
     tree: Tree | None = None  # where a table's images are, if they have been listed already
+    named: str = ""  # the file in a tree that DATA names, where the tree is read for its sake
 
 
 FileReader = Callable[[Path, Reading], Iterator[Item]]

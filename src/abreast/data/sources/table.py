@@ -27,6 +27,7 @@ from abreast.errors import InputError
 Row = tuple[int, Sequence[Any]]  # its number in messages, and its cells
 
 _SAMPLE = 50  # rows that are tried, to learn what their paths are relative to
+_SAMPLE_FOR_TARGETS, _SAMPLE_BYTES = 1000, 32 * 2**20  # and to learn which columns hold numbers
 _BASE64_STARTS = ("data:image/", "/9j/", "iVBORw0KGgo", "UklGR")
 
 
@@ -55,11 +56,15 @@ class Damaged:
 
 
 def read_table(table: Table, reading: Reading) -> Iterator[Item]:
-    first = list(itertools.islice(table.rows, 1))
-    while first and len(first) < _SAMPLE and not _is_content(_image(first[-1][1][table.columns.image])):
-        if not (more := list(itertools.islice(table.rows, 1))):
-            break
-        first += more
+    first, room = [], _SAMPLE_BYTES
+    for row in itertools.islice(table.rows, _SAMPLE_FOR_TARGETS if table.columns.doubt else _SAMPLE):
+        first.append(row)
+        if _is_content(image := _image(row[1][table.columns.image])):
+            room -= len(
+                image.content if isinstance(image, Stored) else b"" if isinstance(image, Damaged) else image
+            )
+            if room < 0 or not table.columns.doubt:
+                break
     sample = [cells for _, cells in first]
     table = dataclasses.replace(table, columns=confirmed(table.columns, sample, reading))
     images, rows = (
@@ -71,7 +76,7 @@ def read_table(table: Table, reading: Reading) -> Iterator[Item]:
     elif reading.tree:
         items = _of_members(table, rows, reading.tree, reading)
     else:
-        root, suffix = _find_root(table, [_path(cell) for cell in images if cell], reading)
+        root, suffix = _find_root(table, [_path(cell) for cell in images[:_SAMPLE] if cell], reading)
         items = _of_paths(table, rows, root, suffix, reading)
     # A record has all the boxes of its image.
     return joined_boxes(items) if table.columns.task == "detect" and table.unit != "record" else items

@@ -9,7 +9,7 @@ from pathlib import Path
 from abreast.data.item import Item
 from abreast.data.layout import is_image
 from abreast.data.sources.columns import Columns, find_columns, names_for, plain_name
-from abreast.data.sources.decimals import Decimals
+from abreast.data.sources.decimals import Decimals, holds_text
 from abreast.data.sources.reading import Reading
 from abreast.data.sources.table import Row, Table, read_table
 from abreast.data.sources.text import MAX_LINE, encoding_of, lines_of
@@ -96,10 +96,11 @@ def _with_plain_numbers(
     origin: str, rows: Iterator[Row], columns: list[int], delimiter: str
 ) -> Iterator[Row]:
     first = list(itertools.islice(rows, DECIMAL_LINES))
-    decimals = Decimals((cells[column] for _, cells in first for column in columns), delimiter)
+    numeric = {n for n in columns if not holds_text([cells[n] for _, cells in first])}
+    decimals = Decimals((cells[n] for _, cells in first for n in numeric), delimiter)
     for number, cells in itertools.chain(first, rows):
         try:
-            yield number, [decimals.plain(cell) if n in columns else cell for n, cell in enumerate(cells)]
+            yield number, [decimals.plain(cell) if n in numeric else cell for n, cell in enumerate(cells)]
         except ValueError as error:
             raise InputError(f"{origin}, line {number}: {error}.") from None
 

@@ -21,6 +21,8 @@ from abreast.data.targets import label_text
 from abreast.errors import InputError
 from abreast.runs.checksums import masked_crc
 
+RECORDS_NAME = r".*\.(tfrecords?|tfrec|records?)(-\d+-of-\d+)?(\.(gz|zlib|z))?|[\w-]+-\d+-of-\d+(\.gz)?"
+
 _HEAD = struct.Struct("<QI")  # the payload's length, and that length's checksum
 _NUMBER, _OBJECT = "image/class/label", "image/object/"
 

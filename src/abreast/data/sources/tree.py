@@ -30,13 +30,11 @@ def read_tree(tree: Tree, reading: Reading) -> Iterator[Item]:
         return
     layout = list(read_layout(images))
     # A .json beside an image is often about something else, so it speaks only where the folders do not.
-    by_folders = (
-        len({label for _, label, _ in layout} - {""}) > 1 and reading.selection.wanted_task != "regress"
-    )
-    suffixes = (".cls",) if by_folders else (".cls", ".json")
+    regresses = reading.selection.wanted_task == "regress"
+    suffixes = (".cls",) if tree.has_class_folders and not regresses else (".cls", ".json")
     reader = TargetReader(reading.selection)
     notes = {path for path in others if path.endswith(suffixes)}
-    labelled_by_notes = any(path.endswith(".cls") for path in notes)
+    labelled_by_notes = any(regresses or path.endswith(".cls") for path in notes)
     target: Target
     for path, (split, target, key) in zip(images, layout, strict=True):
         damage = ""
@@ -70,5 +68,9 @@ def _said_in(note: str, place: Place, reader: TargetReader, reading: Reading) ->
     if name and not fields.keys() & set(selection.targets):
         return reader.values(fields[name])
     return reader.values(
-        {key: value for key, value in fields.items() if key in selection.targets or is_number(value)}
+        {key: value for key, value in fields.items() if key in selection.targets or _holds_numbers(value)}
     )
+
+
+def _holds_numbers(value: object) -> bool:
+    return all(map(is_number, value)) and bool(value) if isinstance(value, list) else is_number(value)

@@ -18,19 +18,20 @@ def read_voc(tree: Tree, reading: Reading) -> list[Item]:
     paths = tree.with_suffix(".xml")
     if not any(_is_annotation(tree, path) for path in paths[:: len(paths) // _SAMPLE + 1]):
         return []
-    listed, items = tree.listed_splits(), []
-    for path in paths:
-        if item := _item(tree, path):
-            stem = stem_of(item.name if not item.damage else path[:-4])
-            items.append(item._replace(split=listed.get(stem, item.split)))
-    if listed and (unlisted := sum(not item.split for item in items)):
+    listed, items = tree.listed_splits(), list(filter(None, (_item(tree, path) for path in paths)))
+    annotated = {item.name.removeprefix(tree.root) for item in items if not item.damage}
+    folders = set(map(os.path.dirname, annotated))
+    if bare := [
+        image for image in tree.images if os.path.dirname(image) in folders and image not in annotated
+    ]:
         reading.tell(
-            Note(f"{unlisted:,} annotated images are in none of the lists of splits, and are not used.")
+            Note(f"{len(bare):,} images, such as {tree.root}{bare[0]}, have no XML, and are not used.")
         )
-        return [item for item in items if item.split]
-    return (
-        items if len({item.split for item in items}) > 1 else [i._replace(split=Split.UNSAID) for i in items]
-    )
+    if listed:
+        return [
+            item._replace(split=listed.get(item.name.removeprefix(tree.root), Split.UNSAID)) for item in items
+        ]
+    return items
 
 
 def _is_annotation(tree: Tree, path: str) -> bool:
@@ -53,15 +54,18 @@ def _item(tree: Tree, path: str) -> Item | None:
     except (UnreadableError, ElementTree.ParseError, ValueError) as error:
         return Item(tree.root + path, Place(""), split=split, damage=f"it is not sound VOC: {error}")
     # The name inside is often that from before the files were renamed, and may now be another image's.
-    own = path[: -len(".xml")]
-    name = own if tree.has_image(own) else (root.findtext("filename") or own).strip()
+    own, stated = path[: -len(".xml")], re.split(r"[\\/]", root.findtext("filename") or "")[-1].strip()
+    name = (
+        stated
+        if stated and (stem_of(stated) == stem_of(own) or not tree.has_image(own))
+        else os.path.basename(own)
+    )
     if not (found := tree.find_image(name, path)):
         return Item(tree.root + path, Place(""), split=split, damage=tree.lack_of(name))
     sides = [root.findtext(f"size/{side}") for side in ("height", "width")]
     size = (number_in(sides[0], ""), number_in(sides[1], "")) if all(map(is_number, sides)) else None
-    return Item(
-        tree.root + found, tree.files[found], Boxes(boxes, size=size), split, found.rpartition("/")[2]
-    )
+    split = split or split_named(os.path.dirname(found))
+    return Item(tree.root + found, tree.files[found], Boxes(boxes, size=size), split, os.path.basename(found))
 
 
 def _box(element: ElementTree.Element) -> Box:

@@ -2,16 +2,14 @@
 
 import os
 import re
-from typing import Any
 
 from abreast.data.decode import UnreadableError
 from abreast.data.item import Box, Boxes, Item, Split, split_named
 from abreast.data.sources.cells import corners_of
-from abreast.data.sources.columns import class_names
-from abreast.data.sources.members import Tree, stem_of
+from abreast.data.sources.members import Tree
 from abreast.data.sources.reading import Reading
+from abreast.data.sources.yolo_config import read_config
 from abreast.data.targets import is_number, label_text, number_in
-from abreast.errors import InputError
 
 _SAMPLE = 50
 
@@ -22,22 +20,23 @@ def read_yolo(tree: Tree, reading: Reading) -> list[Item]:
     labels = {image: found for image in tree.images if (found := _label_file(image, texts))}
     if not any(_has_boxes(tree, path) for path in list(labels.values())[:: len(labels) // _SAMPLE + 1]):
         return []
-    names, has_keypoints = _names(tree)
-    classes, listed, items = tuple(names.values()), tree.listed_splits(), []
-    # An image without a file has no objects, unless its whole folder is without.
+    config, items = read_config(tree, reading.named), []
+    classes, splits = tuple(config.names.values()), config.splits or tree.listed_splits()
+    # An image without a file has no objects, unless no image in or above its folder has one.
     labelled = set(map(os.path.dirname, labels))
-    for image in (image for image in tree.images if os.path.dirname(image) in labelled):
-        split = split_named(os.path.dirname(image)) or listed.get(stem_of(image), Split.UNSAID)
-        item = Item(tree.root + image, tree.files[image], split=split, key=image.rpartition("/")[2])
+    for image in tree.images:
+        folder = os.path.dirname(image)
+        if folder not in labelled and os.path.dirname(folder) not in labelled - {""}:
+            continue
+        split = splits.get(image, Split.UNSAID) if splits else split_named(folder)
+        item = Item(tree.root + image, tree.files[image], split=split, key=os.path.basename(image))
         try:
             lines = tree.text(labels[image]).splitlines() if image in labels else []
-            boxes = tuple(_box(line, names, has_keypoints) for line in lines if line.strip())
+            boxes = tuple(_box(line, config.names, config.has_keypoints) for line in lines if line.strip())
             items.append(item._replace(target=Boxes(boxes, fractions=True, classes=classes)))
         except (UnreadableError, ValueError) as error:
             items.append(item._replace(damage=f"{labels[image]} cannot be read: {error}"))
-    return (
-        items if len({item.split for item in items}) > 1 else [i._replace(split=Split.UNSAID) for i in items]
-    )
+    return items
 
 
 def _label_file(image: str, texts: set[str]) -> str | None:
@@ -71,29 +70,3 @@ def _box(line: str, names: dict[str, str], has_keypoints: bool) -> Box:
     if max(numbers[:4]) > 2:
         raise ValueError(f"{line[:40]!r} is in pixels, and not in fractions of the image")
     return Box(names.get(label, label), corners)
-
-
-def _names(tree: Tree) -> tuple[dict[str, str], bool]:
-    """By their numbers, if some file has them; and whether keypoints follow each box."""
-    import yaml
-
-    path = ""
-    try:
-        for path in tree.with_suffix(".yaml", ".yml"):
-            # Every value stays text: a class may well be called `no`.
-            document: Any = yaml.load(tree.text(path), yaml.BaseLoader)
-            if isinstance(document, dict) and isinstance(names := document.get("names"), list | dict):
-                pairs = dict(names.items() if isinstance(names, dict) else enumerate(names))
-                if not all(isinstance(name, str) for name in pairs.values()):
-                    raise ValueError("each of its names must be text")
-                return class_names(
-                    dict(sorted((int(n), x) for n, x in pairs.items()))
-                ), "kpt_shape" in document
-        for path in tree.with_suffix(".names", "classes.txt", "darknet.labels"):
-            return class_names(dict(enumerate(tree.text(path).strip().splitlines()))), False
-    except (UnreadableError, yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = (
-            "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
-        )
-        raise InputError(f"The class names in {tree.root}{path} cannot be read: {cause}.") from None
-    return {}, False

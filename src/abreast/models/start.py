@@ -1,0 +1,101 @@
+"""Starting from weights that are not the model's published ones: a TensorFlow checkpoint, or another run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from abreast.errors import InputError
+from abreast.events import Listener, Note
+from abreast.models.tf_files.checkpoint import TfCheckpoint, open_checkpoint
+from abreast.models.variables import in_torch_order, unmatched, variable_name
+from abreast.models.weights import Tensors, read_tensors, taken_from
+from abreast.runs.checkpoints import newest_sound
+from abreast.runs.folder import WEIGHTS, holds_run
+from abreast.tf_settings import TfSettings
+
+AVERAGE = "ExponentialMovingAverage"
+
+
+@torch.no_grad()
+def load_start(model: nn.Module, wanted: TfSettings, tell: Listener) -> None:
+    path, state = Path(wanted.init), model.state_dict()
+    names = {key: variable_name(model, key) for key in state if not key.endswith("num_batches_tracked")}
+    for scope in wanted.init_skip:
+        if not any(name.startswith(scope) for name in names.values()):
+            raise unmatched("excluded", scope, names.values())
+    names = {key: name for key, name in names.items() if not name.startswith(wanted.init_skip)}
+    is_ours = holds_run(path) or path.suffix == ".safetensors"
+    find = _of_run(path, wanted.init_averages, tell) if is_ours else _of_tf(path, names, wanted.init_averages)
+    lacking = []
+    for key, name in names.items():
+        if (tensor := find(key)) is None:
+            lacking.append(name)
+        elif tensor.shape != state[key].shape:
+            raise InputError(
+                f"{name} is {_shape(tensor)} in {path}, and {_shape(state[key])} in the model. To train it "
+                f"afresh, exclude its scope, {name.rpartition('/')[0]}."
+            )
+        else:
+            state[key].copy_(tensor)
+    if lacking and (len(lacking) == len(names) or not wanted.init_may_lack):
+        remedy = (
+            "It is of another model."
+            if len(lacking) == len(names)
+            else "Exclude its scope, or allow missing ones."
+        )
+        raise InputError(
+            f"{path} lacks {len(lacking):,} of the model's variables, such as {lacking[0]}. {remedy}"
+        )
+    if lacking:
+        tell(Note(f"{path} lacks {len(lacking):,} variables, such as {lacking[0]}. They start afresh."))
+
+
+@torch.no_grad()
+def take_over_state(model: nn.Module, state: Tensors, path: Path, step: int) -> None:
+    """Fills a checkpoint's tensors with the optimizer's slots and the averages that TensorFlow had got to."""
+    checkpoint = open_checkpoint(path)
+    state["optimizer/updates"].fill_(step)
+    for entry, tensor in state.items():
+        match entry.split("/"):
+            case ["optimizer", slot, key]:
+                name = variable_name(model, key)
+            case ["average", key]:
+                name, slot = variable_name(model, key), AVERAGE
+            case _:
+                continue
+        if (saved := _read(checkpoint, name, f"/{slot}")) is None or saved.shape != tensor.shape:
+            raise InputError(
+                f"{path} has no {name}/{slot}, so it was trained with other settings. Give those again, or "
+                "fine-tune from it in a new folder."
+            )
+        tensor.copy_(saved)
+
+
+def _of_run(path: Path, averages: bool, tell: Listener) -> Callable[[str], Tensor | None]:
+    if holds_run(path):
+        path = found.path if (found := newest_sound(path, tell)) else path / WEIGHTS
+    tensors = read_tensors(path)
+    if averages and not taken_from("average", tensors):
+        raise InputError(f"{path} has no moving averages: the run was trained without.")
+    return (
+        (taken_from("model", tensors) or tensors) | (taken_from("average", tensors) if averages else {})
+    ).get
+
+
+def _of_tf(path: Path, names: dict[str, str], averages: bool) -> Callable[[str], Tensor | None]:
+    checkpoint = open_checkpoint(path)
+    if averages and not any(name.endswith(AVERAGE) for name in checkpoint.shapes):
+        raise InputError(f"{path} has no moving averages: it was trained without.")
+    return lambda key: _read(checkpoint, names[key], f"/{AVERAGE}" * averages)
+
+
+def _read(checkpoint: TfCheckpoint, name: str, suffix: str) -> Tensor | None:
+    if name + suffix not in checkpoint.shapes:
+        return None
+    return in_torch_order(name, torch.from_numpy(checkpoint.read(name + suffix)))
+
+
+def _shape(tensor: Tensor) -> str:
+    return " x ".join(map(str, tensor.shape)) or "one number"
