@@ -3,7 +3,7 @@ BENCH ?= training
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench oracle
 
 demo: $(READY)
 	$(BIN)/abreast demo
@@ -19,6 +19,19 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
+
+# Real TF-Slim, in an environment of its own. It needs Python 3.11, and 6 GB for the checkpoints.
+ORACLE := build/oracle
+ORDER := from abreast.data.draws import samples_at; print(samples_at(0, 8, 0, 40)[0].tolist())
+
+oracle: $(READY) $(ORACLE)/venv/ready
+	$(ORACLE)/venv/bin/python tests/oracle/record.py $(ORACLE)/checkpoints --order "$$($(BIN)/python -c '$(ORDER)')"
+	ABREAST_ORACLE=$(abspath $(ORACLE)/checkpoints) $(BIN)/pytest tests/test_slim_oracle.py
+
+$(ORACLE)/venv/ready:
+	$(PYTHON) -m venv $(ORACLE)/venv
+	$(ORACLE)/venv/bin/pip install tensorflow-cpu==2.12.1 tf_slim==1.1.0
+	touch $@
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -78,7 +78,7 @@ def memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["pose", "memory"])
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=480)
     args = parser.parse_args()
     met = [pose(args.steps) if part == "pose" else memory() for part in args.parts]
     return 0 if all(met) else 1

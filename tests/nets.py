@@ -193,3 +193,9 @@ def one_stage(classes):
         fcos.FCOSHead(32, 1, classes, num_convs=1),
     )
     return FCOS(_trunk(), classes, 64, 64, anchor_generator=anchors, head=head, score_thresh=0.05)
+
+
+def small_resnet(classes):
+    from abreast.models.slim.resnet import ResNet
+
+    return ResNet(classes, 1, (1, 1), first_width=4)

@@ -42,7 +42,7 @@ def test_a_recipe_survives_its_file(mark, encoding):
         ("flip = 'no'", "flip in r.toml must be true or false"),
         ("steps = true", "must be a whole number"),
         ("mean = " + "[" * 5000, "nested too deeply"),
-        ("#" * 2**21, "larger than 1 MB"),
+        ("#" * 2**25, "larger than 16 MB"),
     ],
     ids=range(6),
 )

@@ -1,5 +1,6 @@
 """What the commands call. Each function looks, plans, and gives the replicas their orders."""
 
+from abreast.api.adopting import adopt, check_start, score_start
 from abreast.api.explaining import timeline_of, why_recipe, why_run
 from abreast.api.inspecting import inspect_data
 from abreast.api.looking import look_at_devices
@@ -7,12 +8,15 @@ from abreast.api.training import resume, train
 from abreast.api.using import evaluate, follow, predict
 
 __all__ = [
+    "adopt",
+    "check_start",
     "evaluate",
     "follow",
     "inspect_data",
     "look_at_devices",
     "predict",
     "resume",
+    "score_start",
     "timeline_of",
     "train",
     "why_recipe",

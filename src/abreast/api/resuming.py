@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from abreast.api.drafting import lasting
@@ -14,6 +15,7 @@ from abreast.plan import HABIT_SETTINGS, Pins
 from abreast.planner.choose import quick_precision
 from abreast.planner.draft import Draft
 from abreast.recipe import KEPT, Choices, steps_in
+from abreast.runs.checkpoints import newest_sound
 from abreast.runs.claim import Claim, default_paths, unwritable
 from abreast.runs.folder import WEIGHTS, Run, open_run
 from abreast.runs.logs import last_event
@@ -64,11 +66,11 @@ def result_of(run: Run) -> Finished | None:
     return finished and dataclasses.replace(finished, run=str(run.path))
 
 
-def stored_choices(run: Run, given: Choices) -> Choices:
-    """The run's recipe, unless the command asks for another."""
+def _stored_choices(run: Run, given: Choices, amendable: Collection[str]) -> Choices:
+    """The run's recipe, unless the command asks for another in more than what is `amendable`."""
     stored = dataclasses.asdict(run.recipe)
     # The very command that made it needs no comparing, though the data may have overruled its --holdout.
-    given = {} if given and asked_digest(given) == run.header.asked else lasting(given)
+    given = {} if given and not amendable and asked_digest(given) == run.header.asked else lasting(given)
     given = {name: value for name, value in given.items() if name not in KEPT}
     if run.recipe.backbone and given.get("model") == run.recipe.backbone:
         del given["model"]
@@ -78,7 +80,7 @@ def stored_choices(run: Run, given: Choices) -> Choices:
     differences = [
         f"{name} is {stored[name]!r} there and {value!r} here"
         for name, value in given.items()
-        if value != stored[name] and name not in movable
+        if value != stored[name] and name not in movable and name not in amendable
     ]
     if differences:
         raise InputError(
@@ -87,6 +89,23 @@ def stored_choices(run: Run, given: Choices) -> Choices:
             f"{run.path}`."
         )
     return stored | given
+
+
+def amended_choices(run: Run, given: Choices, amendable: Collection[str]) -> tuple[Choices, list[str]]:
+    """With the changes in words. A run that is finished takes none, unless it is to go further."""
+    choices, stored, finished = _stored_choices(run, given, amendable), vars(run.recipe), result_of(run)
+    choices["slice_size"] = min(choices["slice_size"], choices["batch_size"])
+    changed = [name for name in amendable if choices[name] != stored[name]]
+    if not changed or (finished and choices["steps"] <= finished.steps):
+        return choices | {name: stored[name] for name in changed}, []
+    newest = newest_sound(run.path, lambda _: None)
+    if finished and not (newest and newest.step == finished.steps):
+        raise InputError(
+            f"{run.path} has no sound checkpoint of its last step to go on from. Name another folder."
+        )
+    if newest and newest.step > choices["steps"]:
+        raise InputError(f"{run.path} is at step {newest.step:,} already, past {choices['steps']:,}.")
+    return choices, [f"{name} from {stored[name]} to {choices[name]}" for name in changed]
 
 
 def stored_pins(run: Run, pins: Pins) -> Pins:

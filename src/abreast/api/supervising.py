@@ -24,7 +24,7 @@ from abreast.planner.setbacks import Setbacks
 from abreast.runs.checkpoints import Checkpoint, checkpoints, newest_sound
 from abreast.runs.claim import Claim
 from abreast.runs.files import remove_partials
-from abreast.runs.folder import Timeline, check_room, write_run
+from abreast.runs.folder import Timeline, amend_run, check_room, write_run
 from abreast.runs.logs import EventLog
 from abreast.runs.records import write_record
 from abreast.runs.retention import DEFAULT_KEEP, Retention
@@ -43,6 +43,7 @@ class Brief:
     began: float
     checkpoint: Checkpoint | None
     agreed: Agreed | None = None  # with other machines. Restarting is then their agents' job
+    is_amended: bool = False  # the recipe is not the one that the folder has
 
 
 class Supervisor:
@@ -147,6 +148,8 @@ class Supervisor:
             write_run(
                 path, draft.recipe, record, draft.dataset.outputs, draft.data.train_images, self._brief.asked
             )
+            if self._brief.is_amended and not self._has_begun:
+                amend_run(path, draft.recipe)
         self._has_begun = True
         self._log.write_to(path)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from abreast.api import resuming
@@ -33,24 +34,33 @@ def train(
     *,
     member: Membership | None = None,
     accept_changed_data: bool = False,
+    among_others: bool = False,
+    amendable: Collection[str] = (),
 ) -> Finished:
-    """If the folder holds this run already, it goes on."""
+    """If the folder holds this run already, it goes on, with any changes to the `amendable` settings.
+
+    With `among_others` the folder may hold other files too.
+    """
     began, log = time.time(), EventLog(tell)
-    claim = Claim(path) if path else resuming.claim_default(choices, shared=bool(member))
+    claim = (
+        Claim(path, among_others=among_others)
+        if path
+        else resuming.claim_default(choices, shared=bool(member))
+    )
     with contextlib.closing(claim):
         if not claim.held and not member:
             raise claim.refusal()
-        asked, stored = (
-            resuming.asked_digest(choices),
-            open_run(claim.path) if holds_run(claim.path) else None,
-        )
-        if stored:
-            choices, pins = resuming.stored_choices(stored, choices), resuming.stored_pins(stored, pins)
+        asked, amended = resuming.asked_digest(choices), list[str]()
+        if stored := open_run(claim.path) if holds_run(claim.path) else None:
+            choices, amended = resuming.amended_choices(stored, choices, amendable)
+            pins = resuming.stored_pins(stored, pins)
             # Another machine's copy may not be finished, and may need this one's last checkpoint.
-            if not member and (finished := resuming.result_of(stored)):
+            if not (member or amended) and (finished := resuming.result_of(stored)):
                 tell(Note(f"{claim.path} is finished already, and is left as it is."))
                 tell(finished)
                 return finished
+        if amended:
+            log(Note(f"The run goes on with changes: {'; '.join(amended)}."))
         if member:
             pins = own_part(pins, member, this_machine())
 
@@ -71,8 +81,9 @@ def train(
                 pins = with_winners(pins, work, log)
                 _advise(work, pins, log)
             check_slices(work.recipe, work.model)
+            is_fixed = "slice_size" in choices
             brief = Brief(
-                work, pins, own_pins, manifest, asked, "slice_size" in choices, began, checkpoint, agreed
+                work, pins, own_pins, manifest, asked, is_fixed, began, checkpoint, agreed, bool(amended)
             )
             finished = Supervisor(team, claim, brief, log).see_through()
         log(finished)

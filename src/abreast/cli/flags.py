@@ -38,6 +38,10 @@ class Parser(argparse.ArgumentParser):
             self.error(f"did not expect {unknown[0]!r}")
         return values
 
+    def takes_values(self) -> dict[str, bool]:
+        """For each of its flags."""
+        return {name: action.nargs != 0 for name, action in self._option_string_actions.items()}
+
     def add_settings(self, title: str, settings: Mapping[str, Setting]) -> None:
         group = self.add_argument_group(title)
         for name, setting in settings.items():

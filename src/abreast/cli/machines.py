@@ -26,7 +26,11 @@ def add_flags(parser: Parser) -> None:
     parser.add_settings("machines: give each the same command", CLUSTER_SETTINGS)
 
 
-def run(values: argparse.Namespace, work: Callable[[Listener, Membership | None], Finished]) -> None:
+def run(
+    values: argparse.Namespace,
+    work: Callable[[Listener, Membership | None], Finished],
+    displaying: Callable[[], contextlib.AbstractContextManager[Listener]] = display,
+) -> None:
     settings = Cluster(**given(values, CLUSTER_SETTINGS))
     if cluster := cluster_to_run(settings, os.environ):
         from abreast.engine.agent import run_agent
@@ -46,7 +50,7 @@ def run(values: argparse.Namespace, work: Callable[[Listener, Membership | None]
         show(event)
 
     try:
-        with display() if speaks else contextlib.nullcontext(lambda _: None) as show:
+        with displaying() if speaks else contextlib.nullcontext(lambda _: None) as show:
             finished = work(tell, member)
     except (ReplicaError, TryAgainError) as error:
         again = has_agent and not (isinstance(error, ReplicaError) and error.kind != "lost")

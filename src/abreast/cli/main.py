@@ -1,5 +1,6 @@
 """The `abreast` command: finds the subcommand, and turns each way of failing into an exit status."""
 
+import argparse
 import io
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import data, demo, devices, evaluate, predict, resume, train, why
+from abreast.cli import data, demo, devices, evaluate, predict, resume, slim, train, why
 from abreast.cli.flags import Parser
 from abreast.data.passwords import without_passwords
 from abreast.errors import InputError, RunError, StoppedError, did_you_mean
@@ -22,6 +23,7 @@ COMMANDS = {
     "data": data,
     "eval": evaluate,
     "predict": predict,
+    "slim": slim,
 }
 
 
@@ -65,7 +67,14 @@ def _run(arguments: list[str]) -> None:
         command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     name = arguments[0] if arguments else "--help"
     if name in COMMANDS:
-        values = subparsers.choices[name].parse_all(arguments[1:])
+        if name == "slim" and arguments[1:2] not in (
+            [],
+            ["-h"],
+            ["--help"],
+        ):  # absl's flags are not argparse's
+            values = argparse.Namespace()
+        else:
+            values = subparsers.choices[name].parse_all(arguments[1:] or ["--help"] * (name == "slim"))
         values.arguments = arguments
         COMMANDS[name].run(values)
     elif name in ("-h", "--help", "--version"):

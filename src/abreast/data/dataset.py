@@ -92,6 +92,10 @@ def for_scoring(selection: Selection, outputs: Outputs, tell: Listener) -> Datas
 
 def for_rescoring(recipe: Recipe, outputs: Outputs, tell: Listener) -> Dataset:
     """The images that a run was validated on."""
+    if not recipe.data:
+        raise InputError(
+            "The run's weights were imported. Name some images to score on: abreast eval RUN DATA."
+        )
     dataset = for_training(recipe, recipe.holdout, tell, outputs=outputs)
     if not len(dataset.val.array):
         raise InputError("The run has no validation images. Name some to score on: abreast eval RUN DATA.")

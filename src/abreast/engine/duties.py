@@ -18,6 +18,7 @@ from abreast.engine.worker import Worker, take_seat
 from abreast.errors import ReplicaError
 from abreast.events import Listener
 from abreast.models.describe import describe
+from abreast.models.weights import save_weights
 from abreast.recipe import Recipe
 
 
@@ -67,6 +68,8 @@ class Duties:
                 return train(worker, order)
             case orders.Score() as order, _, Worker() as worker:
                 return score_saved(worker, order)
+            case orders.Keep(path), _, Worker() as worker:
+                return save_weights(worker.model.state_dict(), path)
             case orders.Predict(), _, Worker() as worker:
                 return Scorer(worker).predict()
         raise AssertionError(f"{order} came out of turn")

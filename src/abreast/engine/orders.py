@@ -163,6 +163,13 @@ class Score(Order[Scored | None]):
 
 
 @dataclass(frozen=True)
+class Keep(Order[None]):
+    """Write the model's weights as they are."""
+
+    path: Path
+
+
+@dataclass(frozen=True)
 class Predict(Order[dict[int, dict[str, Any]]]):
     """Answers by row, for this replica's share."""
 

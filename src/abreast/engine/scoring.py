@@ -73,7 +73,7 @@ def score_saved(worker: Worker, order: Score) -> Scored | None:
     if order.weights:
         load_weights(worker.model, order.weights)
     scored = Scorer(worker).score(order.step)
-    if scored and order.board:
+    if scored and order.board and worker.group.leads:
         with contextlib.closing(TensorBoardLog(order.board)) as board:
             board(scored)
     return scored

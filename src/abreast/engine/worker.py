@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -21,8 +22,9 @@ from abreast.models.catalogue import build
 from abreast.models.describe import example_images
 from abreast.models.facts import ModelSpec
 from abreast.models.freeze import freeze
-from abreast.models.start import load_start
+from abreast.models.start import AVERAGE, check_state, load_start
 from abreast.models.weights import load_weights
+from abreast.optim.optimizers import OPTIMIZERS
 from abreast.plan import Plan
 from abreast.tasks.table import TASKS
 from abreast.tasks.task import Forward
@@ -57,6 +59,9 @@ class Worker:
         self.model = self._build(work, spec)
         example = example_images(self.recipe.image_size).to(self.backend.device, self.backend.dtype)
         freeze(self.model, spec, example)
+        if self.recipe.init_step and self.group.leads and not (work.weights or work.source):
+            slots = OPTIMIZERS[self.recipe.optimizer].slots + (AVERAGE,) * bool(self.recipe.ema)
+            check_state(self.model, Path(self.recipe.init), slots)
         if self.recipe.freeze == "backbone" and self.recipe.task != "detect":
             backbone = backbone or split_off_backbone(self.model, example)
         self.backbone = backbone

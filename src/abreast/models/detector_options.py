@@ -69,14 +69,13 @@ def read_options(text: str) -> Options:
 
 def apply_options(detector: Any, options: Options, name: str) -> None:
     """Any anchors that are left among them have had no taker."""
-    two_stages, weights = hasattr(detector, "rpn"), {}
+    two_stages, weights = hasattr(detector, "rpn"), dict[str, Any]()
     for option, (value, *_) in options.items():
         if option in _WEIGHTS and (two_stages or len(_WEIGHTS[option]) > 1):
             weights |= dict.fromkeys(_WEIGHTS[option], value)
             continue
-        *path, attribute = (
-            _ATTRIBUTES[option][1 if two_stages else 2] if option in _ATTRIBUTES else ""
-        ).split(".")
+        _, of_two, of_one = _ATTRIBUTES.get(option, (None, "", ""))
+        *path, attribute = (of_two if two_stages else of_one).split(".")
         owner = functools.reduce(lambda part, name: getattr(part, name, None), path, detector)
         if (old := getattr(owner, attribute, None)) is None:
             raise InputError(f"{name} has no use for the detector option {option}. Leave it out.")

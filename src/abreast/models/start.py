@@ -1,6 +1,7 @@
 """Starting from weights that are not the model's published ones: a TensorFlow checkpoint, or another run."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -52,6 +53,17 @@ def load_start(model: nn.Module, wanted: TfSettings, tell: Listener) -> None:
         tell(Note(f"{path} lacks {len(lacking):,} variables, such as {lacking[0]}. They start afresh."))
 
 
+def check_state(model: nn.Module, path: Path, slots: Sequence[str]) -> None:
+    """That TensorFlow has kept these for all that is to be trained. Asked before anything is written."""
+    shapes = open_checkpoint(path).shapes
+    names = (
+        variable_name(model, key) for key, parameter in model.named_parameters() if parameter.requires_grad
+    )
+    for name, slot in itertools.product(names, slots):
+        if shapes.get(f"{name}/{slot}", "none") != shapes.get(name):
+            raise _other_settings(path, f"{name}/{slot}")
+
+
 @torch.no_grad()
 def take_over_state(model: nn.Module, state: Tensors, path: Path, step: int) -> None:
     """Fills a checkpoint's tensors with the optimizer's slots and the averages that TensorFlow had got to."""
@@ -66,16 +78,15 @@ def take_over_state(model: nn.Module, state: Tensors, path: Path, step: int) -> 
             case _:
                 continue
         if (saved := _read(checkpoint, name, f"/{slot}")) is None or saved.shape != tensor.shape:
-            raise InputError(
-                f"{path} has no {name}/{slot}, so it was trained with other settings. Give those again, or "
-                "fine-tune from it in a new folder."
-            )
+            raise _other_settings(path, f"{name}/{slot}")
         tensor.copy_(saved)
 
 
 def _of_run(path: Path, averages: bool, tell: Listener) -> Callable[[str], Tensor | None]:
     if holds_run(path):
         path = found.path if (found := newest_sound(path, tell)) else path / WEIGHTS
+        if not path.exists():
+            raise InputError(f"{path.parent} has saved no weights yet.")
     tensors = read_tensors(path)
     if averages and not taken_from("average", tensors):
         raise InputError(f"{path} has no moving averages: the run was trained without.")
@@ -99,3 +110,10 @@ def _read(checkpoint: TfCheckpoint, name: str, suffix: str) -> Tensor | None:
 
 def _shape(tensor: Tensor) -> str:
     return " x ".join(map(str, tensor.shape)) or "one number"
+
+
+def _other_settings(path: Path, lacking: str) -> InputError:
+    return InputError(
+        f"{path} has no {lacking}, so it was trained with other settings. Give those again, or fine-tune "
+        "from it in a new folder."
+    )

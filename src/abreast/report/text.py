@@ -59,11 +59,12 @@ def opening_lines(started: Started) -> list[str]:
     recipe = started.recipe
     model = [
         recipe.model + f" on {recipe.backbone}" * bool(recipe.backbone),
-        "pretrained" if recipe.pretrained else "",
+        "pretrained" if recipe.pretrained else f"from {recipe.init}" * bool(recipe.init),
         "up to " * (recipe.fit == "keep") + "{}x{}".format(*recipe.image_size),
     ]
     model += [
         f"{recipe.freeze} frozen" * bool(recipe.freeze),
+        f"training only {listed(recipe.trainable)}" if recipe.trainable else "",
         "batch norm frozen" * recipe.freeze_norm,
         count(recipe.views, "view") * bool(recipe.views),
     ]
@@ -111,7 +112,8 @@ def closing_lines(finished: Finished) -> list[str]:
 
 def ledger_lines(ledger: Ledger) -> list[str]:
     """The largest first. Phases too small to matter share a line."""
-    total = sum(ledger.values())
+    if not (total := sum(ledger.values())):
+        return []
     large = {phase: seconds for phase, seconds in ledger.items() if seconds >= total / 100}
     rows = [(phase, large[phase], _MEANINGS[phase]) for phase in sorted(large, key=lambda p: -large[p])]
     if small := [phase for phase in ledger if phase not in large]:

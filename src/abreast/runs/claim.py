@@ -16,18 +16,30 @@ from abreast.runs.files import remove_partials
 
 LOCK = ".lock"
 
+_OWN_NAMES = (
+    *("recipe.toml", "plan.json", "timeline.json", "events.jsonl"),
+    *("model.safetensors", "data.safetensors", "checkpoints"),
+)
+
 
 class Claim:
-    def __init__(self, path: Path) -> None:
-        """Makes the folder if need be. `held` says whether another command has it."""
+    def __init__(self, path: Path, *, among_others: bool = False) -> None:
+        """Makes the folder if need be. `held` says whether another command has it.
+
+        It must be empty, unless the run may lie `among_others`. Then only a run's own names must be free.
+        """
         self.path, self.token = path, uuid.uuid4().hex
         try:
             # Hidden files are what a desktop leaves, or a command that was killed before it began.
-            foreign = path.exists() and (
-                not path.is_dir() or any(not name.startswith(".") for name in os.listdir(path))
-            )
+            names = os.listdir(path) if path.is_dir() else [""] * path.exists()
+            foreign = [name for name in names if not name or _is_in_the_way(name, among_others)]
             if foreign and not (path / LOCK).exists() and not (path / "run.json").exists():
-                raise InputError(f"{path} exists and is not an empty folder. Name another with --run.")
+                cause = (
+                    f"has a {foreign[0]} of its own"
+                    if among_others and foreign[0]
+                    else "exists and is not an empty folder"
+                )
+                raise InputError(f"{path} {cause}. Name another with --run.")
             self._made = [folder for folder in (path, *path.parents) if not folder.exists()]
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
@@ -58,6 +70,10 @@ class Claim:
                 for folder in self._made:
                     folder.rmdir()
         os.close(self._lock)
+
+
+def _is_in_the_way(name: str, among_others: bool) -> bool:
+    return name in _OWN_NAMES if among_others else not name.startswith(".")
 
 
 def is_claimed(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -93,28 +94,43 @@ class Run:
 
 
 def holds_run(path: Path) -> bool:
-    return (path / "run.json").is_file()
+    return os.path.isfile(path / "run.json")
 
 
 def write_run(
     path: Path, recipe: Recipe, plan: PlanRecord, outputs: Outputs, images: int, asked: str
 ) -> None:
     try:
-        kept: dict[str, Any] = {name: file for name, file in KEPT.items() if getattr(recipe, name)}
-        for name, file in kept.items():
+        for name, file in _kept_by(recipe).items():
             if not (holds_run(path) and (path / file).exists()):
                 with replacing(path / file) as partial:
                     shutil.copyfile(getattr(recipe, name), partial)
-        recipe = dataclasses.replace(recipe, **kept)
         if not (holds_run(path) and checkpoints(path)):  # until then its slice size may yet prove too large
-            with replacing(path / "recipe.toml") as partial:
-                partial.write_text(recipe_text(recipe), encoding="utf-8")
+            _write_recipe(path, recipe)
         write_record(path / "plan.json", plan)
         if not holds_run(path):
             header = Header(FORMAT, __version__, outputs.classes, images, asked, outputs.quantities)
             write_record(path / "run.json", header)
     except OSError as error:
         raise unwritable(path, error) from None
+
+
+def amend_run(path: Path, recipe: Recipe) -> None:
+    """A finished run is then unfinished again. Its last checkpoint has all that its model had."""
+    try:
+        (path / WEIGHTS).unlink(missing_ok=True)
+        _write_recipe(path, recipe)
+    except OSError as error:
+        raise unwritable(path, error) from None
+
+
+def _write_recipe(path: Path, recipe: Recipe) -> None:
+    with replacing(path / "recipe.toml") as partial:
+        partial.write_text(recipe_text(dataclasses.replace(recipe, **_kept_by(recipe))), encoding="utf-8")
+
+
+def _kept_by(recipe: Recipe) -> dict[str, Any]:
+    return {name: file for name, file in KEPT.items() if getattr(recipe, name)}
 
 
 def check_room(path: Path, checkpoint_bytes: int, keep: int, tell: Listener) -> None:

@@ -11,7 +11,7 @@ from abreast.errors import InputError
 from abreast.recipe import KEPT, RECIPE_SETTINGS, Choices, Recipe
 from abreast.settings import read_all
 
-MAX_BYTES = 2**20
+MAX_BYTES = 16 * 2**20  # it may list the classes
 
 
 def recipe_text(recipe: Recipe) -> str:
@@ -23,7 +23,7 @@ def read_choices(path: Path) -> Choices:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
-            raise InputError(f"{path} is larger than 1 MB, so it is no recipe.")
+            raise InputError(f"{path} is larger than 16 MB, so it is no recipe.")
         # Windows editors add a byte-order mark, and PowerShell's `>` writes UTF-16.
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         values = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))

@@ -19,23 +19,18 @@ _IMAGENET_PREPROCESSING: Choices = {
     "interpolation": "bilinear",
     "fit": "crop",
     "centre": 0.875,
+    "flip": True,
 }
 
 # optimizer -> rate at a batch of 32 for a new head, for pretrained layers, and from scratch
 _RATES = {"adamw": (3e-3, 5e-4, 1e-3), "sgd": (0.05, 0.01, 0.0125), "rmsprop": (3e-4, 5e-5, 1e-4)}
-# With slim's epsilon of 1, even its adaptive rules take steps of about the size of plain descent's.
-_RATES_LIKE = dict.fromkeys(TF_OPTIMIZERS, "sgd")
 
-
-# Nothing that could change what a pose, a size or a brightness means.
-_WHOLE_AND_AS_IT_IS: Choices = {
-    "fit": "squash",
-    "centre": 1.0,
-    "augment": "none",
-    "flip": False,
-    "min_crop": 0.8,
+_OF_TASKS: dict[str, Choices] = {
+    "classify": {},
+    # Nothing that could change what a pose, a size or a brightness means.
+    "regress": {"fit": "squash", "centre": 1.0, "augment": "none", "flip": False, "min_crop": 0.8},
+    "detect": {"augment": "zoom", "jitter": 0.2, "views": 0, "clip": 10.0},
 }
-_FOR_DETECTION: Choices = {"augment": "zoom", "jitter": 0.2, "views": 0, "clip": 10.0}
 DETECTION_BATCH = 8
 LEAST_FOR_BATCH_NORM = 16
 LIVE_STEPS = 1000
@@ -65,43 +60,29 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
         name = choices.get("backbone") or choices["model"]
         raise InputError(f"{name} has no published weights. Leave out --pretrained.")
     task = choices.get("task") or "classify"
-    c: Choices = {"pretrained": model.has_weights, "flip": True, "metric": next(iter(METRICS[task]))}
-    c |= _IMAGENET_PREPROCESSING | model.customs
-    if (preprocessing := choices.get("preprocessing", c.get("preprocessing"))) in PREPROCESSING:
-        mean, scale = PREPROCESSING[preprocessing]
-        c |= {
-            "mean": tuple(m / 255 for m in mean),
-            "std": (scale / 255,) * 3,
-            "augment": "none",
-            "flip": False,
-        }
-    if choices.get("init"):
-        c["pretrained"] = False
-    c |= (
-        {"classify": {}, "regress": _WHOLE_AND_AS_IT_IS, "detect": _FOR_DETECTION}[task]
-        | choices
-        | {"task": task}
-    )
+    c: Choices = {
+        "pretrained": model.has_weights and not choices.get("init"),
+        "metric": next(iter(METRICS[task])),
+    }
+    c |= _IMAGENET_PREPROCESSING | model.customs | _of_slim(model.customs | choices) | _OF_TASKS[task]
+    c |= choices | {"task": task}
     small = max(c["image_size"]) <= SMALL_SIDE
     head_only = c.get("freeze") == "backbone" and task != "detect"
+    is_trained = bool(c["pretrained"] or c.get("init"))
     if small and "centre" not in choices:
         c["centre"] = 1.0
 
     c.setdefault("augment", "shift" if small else "crop")
     c.setdefault("min_crop", 0.35)
-    varies = c["augment"] != "none" or c["flip"] or c.get("jitter") or preprocessing in PREPROCESSING
+    varies = c["augment"] != "none" or c["flip"] or c.get("jitter") or c.get("preprocessing") in PREPROCESSING
     fresh = c.get("mixup") or c.get("cutmix") or data.opening
     c.setdefault("views", (2 if varies else 1) if head_only and not fresh else 0)
-    batch = (
-        min(DETECTION_BATCH, data.train_images) if task == "detect" else _batch_size(data.train_images, small)
-    )
-    c.setdefault("batch_size", max(batch, c.get("slice_size", 1)))
+    c.setdefault("batch_size", max(_batch_size(task, data.train_images, small), c.get("slice_size", 1)))
     if task == "detect":  # statistics of a few large images are too noisy to normalise by
-        c.setdefault("freeze_norm", c["pretrained"] and c.get("slice_size", 1) < LEAST_FOR_BATCH_NORM)
+        c.setdefault("freeze_norm", is_trained and c.get("slice_size", 1) < LEAST_FOR_BATCH_NORM)
+    _set_length(c, data, 20 if head_only and c["views"] else 6 if is_trained else 30)
 
-    _set_length(c, data, head_only)
-    c.setdefault("optimizer", "adamw")
-    rule, is_trained = _RATES_LIKE.get(c["optimizer"], c["optimizer"]), c["pretrained"] or c.get("init")
+    rule = _rule_like(c.setdefault("optimizer", "adamw"))
     rate = _RATES[rule][0 if head_only else 1 if is_trained else 2] * rate_growth(rule, c["batch_size"] / 32)
     if is_trained and not (head_only or model.live_norm or task == "detect"):
         rate /= 5  # transformers and their kin lose their pretraining at a ResNet's rate
@@ -112,7 +93,7 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
 def rate_growth(optimizer: str, batch_growth: float) -> float:
     """Plain gradient descent scales with the batch, and the adaptive rules with its root."""
-    return batch_growth if _RATES_LIKE.get(optimizer, optimizer) == "sgd" else math.sqrt(batch_growth)
+    return batch_growth if _rule_like(optimizer) == "sgd" else math.sqrt(batch_growth)
 
 
 def target_weights(given: str, names: Sequence[str]) -> list[float]:
@@ -124,7 +105,15 @@ def target_weights(given: str, names: Sequence[str]) -> list[float]:
     return [weights.get(name, 1.0) for name in names]
 
 
-def _set_length(c: Choices, data: DataFacts, head_only: bool) -> None:
+def _of_slim(choices: Choices) -> Choices:
+    """Its ways of preprocessing do their own augmenting, and end on their own scale."""
+    if choices.get("preprocessing") not in PREPROCESSING:
+        return {}
+    mean, scale = PREPROCESSING[choices["preprocessing"]]
+    return {"mean": tuple(m / 255 for m in mean), "std": (scale / 255,) * 3, "augment": "none", "flip": False}
+
+
+def _set_length(c: Choices, data: DataFacts, epochs: int) -> None:
     if data.opening:
         if "epochs" in c:
             raise InputError("A renderer's frames have no epochs. Give the length of the run as --steps.")
@@ -138,7 +127,7 @@ def _set_length(c: Choices, data: DataFacts, head_only: bool) -> None:
         c.setdefault("steps", available if data.opening.ended else LIVE_STEPS)
     elif "epochs" in c:
         c["steps"] = steps_in(c.pop("epochs"), data.train_images, c["batch_size"])
-    epochs, fewest = 20 if head_only and c["views"] else 6 if c["pretrained"] or c.get("init") else 30, 100
+    fewest = 100
     if c["task"] == "detect":  # most of a detector's layers are new, however good its backbone is
         epochs, fewest = 2 * epochs, steps_in(30, min(data.train_images, 160), c["batch_size"])
     c.setdefault("steps", max(fewest, steps_in(epochs, data.train_images, c["batch_size"])))
@@ -146,7 +135,14 @@ def _set_length(c: Choices, data: DataFacts, head_only: bool) -> None:
     c.setdefault("decay_steps", math.ceil(c["steps"] / 3))
 
 
-def _batch_size(images: int, small: bool) -> int:
+def _batch_size(task: str, images: int, small: bool) -> int:
     """Larger for more data, which has steps to spare and more devices to feed."""
+    if task == "detect":
+        return min(DETECTION_BATCH, images)
     by_data = 32 if images < 5_000 else 128 if images < 200_000 else 256
     return max(2, min(images, max(by_data, 64 if small else 32)))
+
+
+def _rule_like(optimizer: str) -> str:
+    """With slim's epsilon of 1, even its adaptive rules take steps of about the size of plain descent's."""
+    return "sgd" if optimizer in TF_OPTIMIZERS else optimizer

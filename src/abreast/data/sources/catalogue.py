@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ from abreast.data.user_code import absolute_reference, is_reference
 from abreast.errors import InputError
 
 MAX_SHARDS = 100_000
+
+_LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def _read_archive(path: Path, reading: Reading) -> Iterator[Item]:
@@ -64,6 +67,8 @@ def read_source(data: str, reading: Reading, role: str = "data") -> Iterator[Ite
     if data in downloads.KNOWN:
         return _read_folder(downloads.downloaded(data, reading.tell), reading)
     if shards := _expand(str(path)):
+        if _LIST.search(data):  # each was chosen by hand, so their names say nothing
+            return itertools.chain.from_iterable(_read_files([shard], reading) for shard in shards)
         return _read_files(shards, reading)
     raise InputError(
         f"{data} does not exist. Give a folder, an archive, a table, records, a database URL, "
@@ -194,7 +199,7 @@ def _reader(file: Path) -> FileReader:
 
 def _expand(pattern: str) -> list[Path]:
     """The files of `shard-*.tar`; or of `shard-{000..127}.tar` or `{a,b}.tar`, which must all exist."""
-    if choices := re.search(r"\{([^{}]*,[^{}]*)\}", pattern):
+    if choices := _LIST.search(pattern):
         names = [pattern.replace(choices[0], choice, 1) for choice in choices[1].split(",")]
         if missing_name := next((name for name in names if not glob.glob(name)), None):
             raise InputError(f"{missing_name} does not exist, but {choices[0]} includes it.")

@@ -19,12 +19,13 @@ from abreast.data.sources.table import Damaged, Row, Stored, Table, read_table
 from abreast.data.sources.text import encoding_of, lines_of
 from abreast.data.targets import label_text
 from abreast.errors import InputError
+from abreast.events import Listener
 from abreast.runs.checksums import masked_crc
 
 RECORDS_NAME = r".*\.(tfrecords?|tfrec|records?)(-\d+-of-\d+)?(\.(gz|zlib|z))?|[\w-]+-\d+-of-\d+(\.gz)?"
 
 _HEAD = struct.Struct("<QI")  # the payload's length, and that length's checksum
-_NUMBER, _OBJECT = "image/class/label", "image/object/"
+LABEL_NUMBER, _OBJECT = "image/class/label", "image/object/"
 
 
 class _Record(NamedTuple):
@@ -43,17 +44,18 @@ def read_tfrecord(path: Path, reading: Reading) -> Iterator[Item]:
         raise InputError(f"The first records of {path} are damaged, or are no tf.Example.")
     numbered = enumerate(itertools.chain(first, records), 1)
     if f"{_OBJECT}bbox/xmin" in header and (
-        reading.selection.wanted_task == "detect" or not (reading.selection.wanted_task or _NUMBER in header)
+        reading.selection.wanted_task == "detect"
+        or not (reading.selection.wanted_task or LABEL_NUMBER in header)
     ):
         yield from _detections(path, numbered, reading)
         return
     by_number = (
-        reading.selection.label_column in ("", "label", _NUMBER)
+        reading.selection.label_column in ("", "label", LABEL_NUMBER)
         and reading.selection.wanted_task != "regress"
     )
-    names = _read_labels(path, reading) if by_number else None
-    if names and _NUMBER in header:  # the list of names is the authority
-        header = [key for key in header if key == _NUMBER or not key.startswith("image/class/")]
+    names = labels_beside(path, reading.tell) if by_number else None
+    if names and LABEL_NUMBER in header:  # the list of names is the authority
+        header = [key for key in header if key == LABEL_NUMBER or not key.startswith("image/class/")]
     columns = find_columns(header, str(path), reading)
     rows = (_row(path, number, record, header, columns.image) for number, record in numbered)
     yield from read_table(Table(str(path), "record", path, columns, rows, path.parent, names), reading)
@@ -194,12 +196,14 @@ class _Inflated(io.RawIOBase):
         return len(content)
 
 
-def _read_labels(records: Path, reading: Reading) -> dict[str, str] | None:
+def labels_beside(records: Path, tell: Listener) -> dict[str, str] | None:
     """labels.txt beside the records: `number:name` as TF-Slim writes it, or one name a line."""
     path = next(filter(Path.is_file, map(records.with_name, ("labels.txt", "label.labels.txt"))), None)
-    if not path:
-        return None
-    lines = [line.strip() for line in lines_of(path, encoding_of(path, reading.tell)) if line.strip()]
+    return read_labels(path, tell) if path else None
+
+
+def read_labels(path: Path, tell: Listener) -> dict[str, str]:
+    lines = [line.strip() for line in lines_of(path, encoding_of(path, tell)) if line.strip()]
     pairs = [
         (number.strip(), name) for number, colon, name in (line.partition(":") for line in lines) if colon
     ]

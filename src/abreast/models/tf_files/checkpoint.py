@@ -59,10 +59,12 @@ class TfCheckpoint:
         if math.prod(max(1, side) for side in tensor.shape) * kind.itemsize > MAX_TENSOR_BYTES:
             raise InputError(f"{name} in {self.path} is over the limit of 4 GB.")
         with _reading(self.path):
-            parts = [
-                (_place(extent, tensor.shape), np.frombuffer(read(), kind)) for extent, read in tensor.parts
-            ]
-            if sum(values.size for _, values in parts) != math.prod(tensor.shape):
+            parts, lacking = [], math.prod(tensor.shape)
+            for extent, read in tensor.parts:
+                parts.append((_place(extent, tensor.shape), np.frombuffer(read(), kind)))
+                if (lacking := lacking - parts[-1][1].size) < 0:
+                    break
+            if lacking:
                 raise ValueError(f"{name} does not have the values that its shape needs")
             whole = np.zeros(tensor.shape, kind)
             for place, values in parts:
@@ -71,7 +73,10 @@ class TfCheckpoint:
 
     @property
     def step(self) -> int:
-        return int(self.read("global_step")) if self.shapes.get("global_step") == () else 0
+        step = float(self.read("global_step")) if self.shapes.get("global_step") == () else 0
+        if not 0 <= step <= 10**12:
+            raise InputError(f"The checkpoint {self.path} is damaged: its global_step is {step}.")
+        return int(step)
 
 
 def open_checkpoint(given: Path) -> TfCheckpoint:

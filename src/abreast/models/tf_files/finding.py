@@ -17,7 +17,7 @@ def find_files(given: Path) -> tuple[Path, list[Path]]:
     """Its prefix, with a V2 checkpoint's index or all of a V1's shards. Any of its files names it too."""
     if os.path.isdir(given):
         given = _latest_in(given)
-    elif given.name == STATE_FILE and given.is_file():
+    elif given.name == STATE_FILE and os.path.isfile(given):
         given = _latest_in(given.parent)
     if not (files := _files_of(prefix := Path(_ENDING.sub("", str(given))))):
         raise InputError(
@@ -39,7 +39,7 @@ def _files_of(prefix: Path) -> list[Path]:
 
 
 def _latest_in(folder: Path) -> Path:
-    if not (folder / STATE_FILE).is_file():
+    if not os.path.isfile(folder / STATE_FILE):
         prefixes = {
             _ENDING.sub("", path.name) for pattern in ("*.index", "*.ckpt") for path in folder.glob(pattern)
         }

@@ -11,8 +11,8 @@ from abreast.data.sources.wire import varint
 from abreast.runs.checksums import masked_crc
 
 MAX_BLOCK_BYTES = 2**31  # which is the limit of a protocol buffer too
-MAX_KEY_BYTES = 4096
-MAX_ENTRIES = 1_000_000
+MAX_KEY_BYTES = 1024
+MAX_ENTRIES = 200_000
 
 _FOOTER = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

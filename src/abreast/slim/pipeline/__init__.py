@@ -1,0 +1,1 @@
+"""The detection API's pipeline.config -> a recipe."""
