@@ -270,7 +270,7 @@ def test_every_flag_changes_the_translation_or_is_spoken_of(pets):
         "preprocessing_name": "vgg",
         "ftrl_learning_rate_power": "-1",
     }
-    usual = outcome("--replicas_to_aggregate=3 --sync_replicas")
+    usual = outcome("--replicas_to_aggregate=3 --sync_replicas --batch_size=2")
     for name, flag in tables.TRAIN.items():
         value = samples.get(name) or (
             "false"
@@ -283,7 +283,7 @@ def test_every_flag_changes_the_translation_or_is_spoken_of(pets):
         )
         # Its own files are found under any name.
         assert (
-            outcome(f"--replicas_to_aggregate=3 --sync_replicas --{name}={value}") != usual
+            outcome(f"--replicas_to_aggregate=3 --sync_replicas --batch_size=2 --{name}={value}") != usual
             or name == "dataset_name"
         ), name
 

@@ -56,7 +56,9 @@ def assert_logits_agree(name, model):
     with torch.no_grad():
         found = model(torch.from_numpy(weights.inputs(name)).permute(0, 3, 1, 2))
     expected = np.reshape(ANSWERS[f"net {name}"]["logits"], (2, -1))
-    assert np.abs(expected[0] - expected[1]).max() > 0.05  # so the images still matter at the end
+    assert (
+        np.abs(expected[0] - expected[1])[: weights.CLASSES].max() > 0.05
+    )  # so the images still matter at the end
     assert np.abs((torch.cat(found, 1) if model.training else found).numpy() - expected).max() < 1e-4
 
 

@@ -28,10 +28,9 @@ DEFAULTS = {
 
 
 def session():
-    found = tf.Session()
-    found.run(tf.global_variables_initializer())
-    for variable in tf.model_variables():
-        variable.load(weights.variable(variable.op.name, variable.shape.as_list()), found)
+    found, variables = tf.Session(), tf.model_variables()
+    starts = {v.initializer.inputs[1]: weights.variable(v.op.name, v.shape.as_list()) for v in variables}
+    found.run(tf.global_variables_initializer(), starts)
     return found
 
 
@@ -169,6 +168,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--order", type=json.loads, required=True)
     args = parser.parse_args()
+    tf.logging.set_verbosity(tf.logging.ERROR)
     tf.disable_v2_behavior()
     shutil.rmtree(RECORDED, ignore_errors=True)
 

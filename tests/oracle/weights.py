@@ -40,7 +40,7 @@ def variable(name, shape):
     rng, last = _generator(name), name.rpartition("/")[2]
     if len(shape) > 1:
         fan_in = np.prod(shape[:2] if "depthwise" in last else shape[:-1])
-        gain = 0.1 if "/conv3/" in name and "bottleneck" in name else 1.3
+        gain = 0.1 if "/conv3/" in name and "bottleneck" in name else 1.3 if "resnet" in name else 1.45
         return (rng.random_sample(shape).astype(np.float32) - 0.5) * np.float32(gain * (12 / fan_in) ** 0.5)
     low, high = (0.8, 1.2) if last in ("gamma", "moving_variance") else (-0.1, 0.1)
     return rng.uniform(low, high, shape).astype(np.float32)

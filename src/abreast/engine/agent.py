@@ -103,8 +103,12 @@ class _Agent(SimpleElasticAgent):
             self._worker.wait()
             return RunResult(WorkerState.FAILED)
         status = self._worker.poll()
-        if status is None or status == 0:
-            return RunResult(WorkerState.HEALTHY if status is None else WorkerState.SUCCEEDED)
+        if status is None:
+            return RunResult(WorkerState.HEALTHY)
+        if status == 0:  # torch's agent insists on a result from each worker
+            return RunResult(
+                WorkerState.SUCCEEDED, {worker.global_rank: None for worker in worker_group.workers}
+            )
         if status in (TryAgainError.AFTER_PROGRESS, 128 + signal.SIGTERM):
             self._fruitless = 0
         elif status in (TryAgainError.IN_VAIN, -signal.SIGKILL):

@@ -18,7 +18,7 @@ ClassNames = Mapping[str, str] | None  # by their numbers
 
 def confirmed(columns: Columns, sample: Sequence[Sequence[Any]], reading: Reading) -> Columns:
     """Of columns that may be a regression's targets, those that mostly hold numbers."""
-    if not columns.doubt:
+    if not (columns.doubt and sample):
         return columns
     target, fractions, has_classes = {}, False, False
     for name, column in columns.target.items():

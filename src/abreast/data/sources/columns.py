@@ -115,7 +115,7 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
     if selection.targets and task == "regress":
         return columns(task, {name: names.given(name, "--targets") for name in selection.targets})
     label, box = names.for_role("label"), box_columns(header)
-    if task == "detect" or (box and label is not None and not task):
+    if task == "detect" or (box and not task and (label is not None or box[0] == "corners")):
         if not box:
             raise InputError(names.lack("for the boxes, as xmin, ymin, xmax and ymax.", ""))
         label = names.first_of(_BOX_CLASSES) if label is None else label
