@@ -89,7 +89,7 @@ def broken(index, rng):
 
 
 def reshaped(index, rng):
-    return frame(index), [index, 1.5] if index < OPENING + 9 else 1.5
+    return frame(index), 1.5 if index == OPENING + 9 else [index, 1.5]
 
 
 def with_alpha(index, rng):

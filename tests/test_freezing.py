@@ -11,10 +11,15 @@ from torch import nn
 
 from abreast.errors import InputError
 from abreast.models.backbone import split_off_backbone
+from abreast.models.facts import ModelSpec
 from abreast.models.freeze import freeze
 
 FLAGS = "--model nets:normed --image-size 16 --augment crop "
 FLAGS += "--batch-size 10 --slice-size 5 --precision fp64 --epochs 6"
+
+
+def freezing(patterns):
+    return ModelSpec("net", 3, None, freeze=patterns)
 
 
 def changed(run):
@@ -45,7 +50,7 @@ def test_a_split_backbone_is_folded_and_leaves_the_model_alone(name):
     for _ in range(3):
         model(images)  # so that the running statistics are not the identity
     before = copy.deepcopy(model.state_dict())
-    freeze(model, "backbone", images[:2])
+    freeze(model, freezing("backbone"), images[:2])
     backbone = split_off_backbone(model, images[:2])
     head = backbone.head_of(model)
     assert not any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
@@ -57,7 +62,7 @@ def test_a_split_backbone_is_folded_and_leaves_the_model_alone(name):
 def test_a_model_that_goes_on_after_its_classifier_is_not_split():
     model = nn.Sequential(nets.normed(3), nn.Tanh())
     images = 9 * torch.randn(2, 3, 8, 8)
-    freeze(model, "backbone", images)
+    freeze(model, freezing("backbone"), images)
     assert split_off_backbone(model, images) is None
 
 
@@ -66,4 +71,4 @@ def test_a_model_that_goes_on_after_its_classifier_is_not_split():
 )
 def test_useless_patterns_are_refused(pattern, message):
     with pytest.raises(InputError, match=message):
-        freeze(nets.noisy(3), pattern, torch.randn(2, 3, 8, 8))
+        freeze(nets.noisy(3), freezing(pattern), torch.randn(2, 3, 8, 8))
