@@ -35,7 +35,8 @@ def scene():
     ground.reparentTo(base.render)
     ground.setScale(0.25)
     ground.setPos(-8, 42, 0)
-    ground.flattenStrong()
+    # A fixed order of drawing, so that ties in depth fall the same way in every process.
+    ground.setBin("unsorted", 0)
     return base
 
 

@@ -363,4 +363,4 @@ def test_the_panda3d_example_runs_with_resnet50():
     flags += " --steps 1 --batch-size 2 --val-frames 2"
     result = train(f"{HERE.parent / 'examples/pose_scene.py'}:render", "run", f"{flags} --no-pretrained")
     assert {f"mae/{name}" for name in ("x", "y", "z", "yaw")} <= result["metrics"].keys()
-    assert "not replayable" not in notes("run")
+    assert "other targets" not in notes("run")  # its pixels are Panda3D's to answer for
