@@ -1,23 +1,18 @@
 """An ordinary PyTorch training script: the peer to beat.
 
 It runs as one process, or under torchrun with DistributedDataParallel, and prints its images a second.
+With --tuned it has every trick that is a setting.
 """
 
 import argparse
-import itertools
-import json
-import os
-import time
 
 import timm
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from peer import PROCESSES, RANK, WARM_UP_STEPS, take_device, train
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler
 from torchvision import datasets, transforms
-
-WARM_UP_STEPS = 3
 
 
 def cifarnet(classes: int) -> nn.Module:
@@ -49,22 +44,21 @@ def main() -> None:
     parser.add_argument("--freeze", choices=["backbone"])
     for name in ("--batch-size", "--steps", "--workers"):
         parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--pretrained", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--tuned", action="store_true")
     args = parser.parse_args()
 
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    cuda = torch.cuda.is_available()
-    device = torch.device(f"cuda:{rank}" if cuda else "cpu")
-    if cuda:
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    if processes > 1:
-        dist.init_process_group("nccl" if cuda else "gloo")
-
+    device = take_device()
+    cuda = torch.backends.cudnn.benchmark = device.type == "cuda"
+    layout = torch.channels_last if args.tuned else torch.contiguous_format
     images = datasets.ImageFolder(args.data, augmentation(args.model))
+    # A small data set is passed over many times in an epoch, or the workers would run dry at each end.
+    passes = -(-args.steps * args.batch_size // len(images)) if args.tuned else 1
+    stream = ConcatDataset([images] * passes)
     loader = DataLoader(
-        images,
-        args.batch_size // processes,
-        sampler=DistributedSampler(images, processes, rank),
+        stream,
+        args.batch_size // PROCESSES,
+        sampler=DistributedSampler(stream, PROCESSES, RANK),
         num_workers=args.workers,
         persistent_workers=args.workers > 0,
         pin_memory=cuda,
@@ -73,31 +67,28 @@ def main() -> None:
     if args.model == "cifarnet":
         model = cifarnet(len(images.classes))
     else:
-        model = timm.create_model(args.model, pretrained=True, num_classes=len(images.classes))
+        model = timm.create_model(args.model, pretrained=args.pretrained, num_classes=len(images.classes))
     if args.freeze:
         model.requires_grad_(False).eval()
         model.get_classifier().requires_grad_(True)
-    model.to(device)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-4)
-    if processes > 1:
+    model.to(device, memory_format=layout)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 5e-4, fused=args.tuned or None)
+    if PROCESSES > 1:
         model = nn.parallel.DistributedDataParallel(model)
+    if args.tuned:
+        model.compile(mode="reduce-overhead" if cuda else None)
 
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    for step, (inputs, targets) in enumerate(itertools.islice(batches, args.steps), 1):
-        outputs = model(inputs.to(device, non_blocking=True))
-        loss = F.cross_entropy(outputs, targets.to(device, non_blocking=True), label_smoothing=0.1)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step == WARM_UP_STEPS:
-            loss.item()
-            began = time.perf_counter()
-    loss.item()
-    speed = (args.steps - WARM_UP_STEPS) * args.batch_size / (time.perf_counter() - began)
-    if rank == 0:
-        print(json.dumps({"images_per_second": speed}))
-    if processes > 1:
-        dist.destroy_process_group()
+    def loss_of(batch):
+        inputs, targets = (part.to(device, non_blocking=True) for part in batch)
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.tuned and cuda):
+            return F.cross_entropy(
+                model(inputs.contiguous(memory_format=layout)), targets, label_smoothing=0.1
+            )
+
+    # What the workers have queued meanwhile would flatter the first steps.
+    warm_up = WARM_UP_STEPS + 2 * args.workers * cuda
+    train(loss_of, loader, optimizer, args.steps, args.batch_size, warm_up)
 
 
 if __name__ == "__main__":

@@ -5,19 +5,14 @@ Like torchvision's own reference, it freezes the backbone's batch norm and group
 
 import argparse
 import csv
-import itertools
-import json
-import os
 import random
-import time
 from collections import defaultdict
 from pathlib import Path
 
 import timm
 import torch
-import torch.distributed as dist
+from peer import PROCESSES, RANK, take_device, train
 from PIL import Image
-from stock import WARM_UP_STEPS
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
@@ -60,18 +55,15 @@ def main():
         parser.add_argument(name, type=int, required=True)
     args = parser.parse_args()
 
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    cuda = torch.cuda.is_available()
-    device = torch.device(f"cuda:{rank}" if cuda else "cpu")
-    if cuda:
-        torch.cuda.set_device(device)
-    if processes > 1:
-        dist.init_process_group("nccl" if cuda else "gloo")
-
+    device = take_device()
     images = Raccoons(args.data)
-    batches = [batch[rank::processes] for batch in images.batches(args.batch_size)]
+    batches = [batch[RANK::PROCESSES] for batch in images.batches(args.batch_size)]
     loader = DataLoader(
-        images, batch_sampler=batches, num_workers=args.workers, collate_fn=list, pin_memory=cuda
+        images,
+        batch_sampler=batches,
+        num_workers=args.workers,
+        collate_fn=list,
+        pin_memory=device.type == "cuda",
     )
     model, customs, _ = build(ModelSpec(args.model, 1, None, True, task="detect", backbone="resnet18"))
     model.transform = GeneralizedRCNNTransform(
@@ -81,26 +73,14 @@ def main():
     timm.layers.freeze_batch_norm_2d(model.backbone.body)
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 2.5e-4)
-    if processes > 1:
+    if PROCESSES > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
 
-    for step, batch in enumerate(
-        itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), args.steps), 1
-    ):
+    def loss_of(batch):
         targets = [{key: value.to(device) for key, value in target.items()} for _, target in batch]
-        loss = sum(model([image.to(device) for image, _ in batch], targets).values())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step == WARM_UP_STEPS:
-            loss.item()
-            began = time.perf_counter()
-    loss.item()
-    if rank == 0:
-        speed = (args.steps - WARM_UP_STEPS) * args.batch_size / (time.perf_counter() - began)
-        print(json.dumps({"images_per_second": speed}))
-    if processes > 1:
-        dist.destroy_process_group()
+        return sum(model([image.to(device) for image, _ in batch], targets).values())
+
+    train(loss_of, loader, optimizer, args.steps, args.batch_size)
 
 
 if __name__ == "__main__":

@@ -199,3 +199,9 @@ def small_resnet(classes):
     from abreast.models.slim.resnet import ResNet
 
     return ResNet(classes, 1, (1, 1), first_width=4)
+
+
+def replayable(classes):
+    """Its random layers all draw on the device."""
+    layers = (block(3, 8), nn.Dropout(0.2), block(8, 8), nn.Dropout2d(0.1))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, classes))

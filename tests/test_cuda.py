@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SPY, answer, events, numbered_folder, train, train_arguments, weights
+from helpers import SPY, answer, events, notes, numbered_folder, train, train_arguments, weights
 from test_one_result import EVERYTHING, assert_close
 from test_survival import cut_short
 
 from abreast.hardware.nvml import live_cards
+from abreast.runs.folder import open_run
 
 pytestmark = pytest.mark.gpu
 
@@ -78,3 +79,38 @@ def test_the_ledger_follows_the_device_and_not_the_host():
         "data", "run", f"{SPY} --devices cuda --replicas 1 --slice-size 4 --batch-size 4 --steps 10", env=spin
     )["ledger"]
     assert ledger["compute"] >= 1
+
+
+REPLAYABLE = f"{EVERYTHING} --model nets:replayable --mixup 0 --cutmix 0 --precision fp32"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "plan"),
+    [
+        ("", "--replicas 1"),
+        ("--optimizer adamw --lr 0.003", "--replicas 2 --resident"),
+        ("--optimizer rmsprop --lr 0.001", "--replicas 1"),
+        ("--freeze backbone", "--replicas 2 --exchange host"),
+        ("", "--replicas 1 --compile"),
+    ],
+)
+def test_graphs_replay_what_python_would_have_launched(colours, recipe, plan):
+    train(colours, "cpu", f"{REPLAYABLE} {recipe} --replicas 1")
+    train(colours, "run", f"{REPLAYABLE} {recipe} --devices cuda --graphs {plan}")
+    assert open_run(Path("run")).plan().graphs, notes("run")
+    assert_close("run", "cpu", 1e-4)
+
+
+def test_a_model_that_draws_on_the_host_is_not_replayed(colours):
+    flags = f"{REPLAYABLE} --model nets:noisy --replicas 1"
+    train(colours, "cpu", flags)
+    train(colours, "run", f"{flags} --devices cuda --graphs")
+    assert "on the host. All replicas go on without graphs" in notes("run")
+    assert_close("run", "cpu", 1e-4)
+
+
+def test_the_trial_of_graphs_finds_their_numbers_right(colours):
+    train(colours, "run", f"{REPLAYABLE} --devices cuda --replicas 1 --tune")
+    (decision,) = (d for d in open_run(Path("run")).plan().decisions if d.option == "CUDA graphs")
+    assert decision.gain
+    assert "error" not in decision.reason

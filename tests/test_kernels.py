@@ -114,7 +114,8 @@ def test_each_update_rule_is_torchs_and_a_skipped_step_leaves_no_trace(name, pla
     reference = plain([theirs])
     for step in range(5):
         theirs.grad.normal_()
-        optimizer.step(0.1, skip=torch.tensor(step == 2))
+        optimizer.set_rate(0.1)
+        optimizer.step(skip=torch.tensor(step == 2))
         if step != 2:
             reference.step()
     torch.testing.assert_close(ours, theirs.detach())

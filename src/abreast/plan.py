@@ -62,6 +62,7 @@ class Pins(Habits):
     )
     winograd: bool | None = setting(s.switch, "", "3x3 convolutions in fewer multiplications, on a CPU", None)
     compile: bool | None = setting(s.switch, "", "torch.compile the model", None)
+    graphs: bool | None = setting(s.switch, "", "launch a step's kernels at once, as CUDA graphs", None)
     exchange: str | None = setting(
         s.one_of("shared-memory", "all-reduce", "host"),
         "shared-memory|all-reduce|host",
@@ -120,6 +121,7 @@ class Plan:
     exact: bool = False
     winograd: bool = False
     compile: bool = False
+    graphs: bool = False
     bf16_gradients: bool = False
     rebalance: bool = False
     paces: tuple[float, ...] = ()  # each replica's seconds an image, if known: the first shares follow them
@@ -151,7 +153,7 @@ class Plan:
     def plainest(self, precision: str) -> "Plan":
         """The same seats, with no option that touches the arithmetic."""
         return dataclasses.replace(
-            self, precision=precision, layout="contiguous", winograd=False, compile=False
+            self, precision=precision, layout="contiguous", winograd=False, compile=False, graphs=False
         )
 
 

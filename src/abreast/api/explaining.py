@@ -127,7 +127,8 @@ def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listen
 def _with_settings(run: Observed, work: Draft, settings: dict[str, Any]) -> tuple[Plan, Pins]:
     """The run's own plan, but for these."""
     was = run.plan
-    kept = {name: getattr(was, name) for name in ("precision", "layout", "winograd", "compile", "resident")}
+    options = "precision", "layout", "winograd", "compile", "graphs", "resident"
+    kept = {name: getattr(was, name) for name in options}
     kept |= {"replicas": was.replicas, "threads": None if "replicas" in settings else was.threads}
     kept |= {"exchange": None if was.exchange in ("none", "in-order") else was.exchange}
     kept |= {"cache_size": was.pins.cache_size if was.cache else 0, "loader_threads": was.loader_threads}

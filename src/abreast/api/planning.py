@@ -6,10 +6,10 @@ from abreast.data.cache import CacheShare
 from abreast.diagnosis.finding import flags_text
 from abreast.engine.orders import Work
 from abreast.engine.team import Team
-from abreast.errors import ReplicaError
+from abreast.errors import InputError, ReplicaError
 from abreast.events import Listener, Note
 from abreast.plan import Decision, Pins, Plan
-from abreast.planner.choose import choose_plan, with_resident_data, with_scorer
+from abreast.planner.choose import against_graphs, choose_plan, with_resident_data, with_scorer
 from abreast.planner.draft import Draft
 from abreast.planner.memory import Memory
 from abreast.planner.rendering import with_renderers
@@ -64,6 +64,8 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
 
 
 def ruled_plan(pins: Pins, draft: Draft) -> Plan:
+    if pins.graphs and (reason := against_graphs(draft)):
+        raise InputError(f"CUDA graphs cannot be used: {reason}. Leave out --graphs.")
     plan = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
     return _completed(plan, pins, draft)
 

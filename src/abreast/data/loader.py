@@ -17,7 +17,6 @@ from abreast.data.dataset import Dataset
 from abreast.data.decode import Pixels, UnreadableError, decode
 from abreast.data.draws import Floats, Ints, Purpose, samples_at, uniforms
 from abreast.data.framing import framed
-from abreast.data.live.ring import End
 from abreast.data.meter import Meter
 from abreast.data.resolution import least_side
 from abreast.data.shapes import grouped_samples, shown_sizes
@@ -91,10 +90,6 @@ class Loader:
             return None
         shown = self._shown[self.pick(step * recipe.batch_size, (step + 1) * recipe.batch_size)[0]]
         return [len(shown[part]) * int(shown[part].max(0).prod()) for part in recipe.slices]
-
-    def wait_for(self, step: int) -> End:
-        """Until its images exist. Or why they never will."""
-        return End.NONE
 
     def left_over(self, step: int) -> int:
         return 0

@@ -12,11 +12,13 @@ from abreast.ledger import Mark
 from abreast.plan import Plan
 from abreast.recipe import Recipe
 
+_WORTH_A_STREAM = 2**20  # bytes; less is copied before the host could have changed streams
+
 
 class CudaMark:
-    def __init__(self) -> None:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
         self._event = torch.cuda.Event(enable_timing=True)
-        self._event.record()
+        self._event.record(stream)
 
     def reached(self) -> bool:
         return bool(self._event.query())
@@ -37,7 +39,7 @@ class CudaBackend(Backend):
         # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
         torch.backends.cudnn.allow_tf32 = False
         super().__init__(device, plan, recipe)
-        self._uploads = torch.cuda.Stream(device)
+        self._main, self._uploads = torch.cuda.current_stream(device), torch.cuda.Stream(device)
 
     def _scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return torch.addcmul(shift, rows.to(self.dtype), scale)
@@ -47,7 +49,7 @@ class CudaBackend(Backend):
         torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
     def mark(self) -> Mark:
-        return CudaMark()
+        return CudaMark(self._main)
 
     def stage(self, tensor: Tensor) -> Tensor:
         # The current device belongs to a thread. Pinning without choosing one makes a context on GPU 0.
@@ -56,15 +58,16 @@ class CudaBackend(Backend):
 
     def upload(self, staged: Tensor) -> Tensor:
         """On a stream of its own, so that the copy runs while earlier work is still being computed."""
-        main = torch.cuda.current_stream()
+        if staged.nbytes < _WORTH_A_STREAM:
+            return staged.to(self.device, non_blocking=True)
         with torch.cuda.stream(self._uploads):
             uploaded = staged.to(self.device, non_blocking=True)
-        main.wait_stream(self._uploads)
-        uploaded.record_stream(main)
+        self._main.wait_stream(self._uploads)
+        uploaded.record_stream(self._main)
         return uploaded
 
     def download(self, numbers: Tensor) -> Callable[[], list[float]]:
-        copy, copied = numbers.to("cpu", non_blocking=True), CudaMark()
+        copy, copied = numbers.to("cpu", non_blocking=True), self.mark()
 
         def read() -> list[float]:
             copied.wait()

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
@@ -21,6 +23,8 @@ from abreast.plan import Shares, dealt
 Pick = tuple[Ints, Ints]  # samples, and which view of each
 Inputs = Generator[tuple[Tensor, Tensor], None, None]  # with their targets
 Source = Callable[[Iterable[Pick]], Inputs]
+
+PIXELS_AT_ONCE = 2**22  # on the device; fewer take less time to augment than to ask for
 
 
 class Feed:
@@ -85,11 +89,16 @@ def _resident_images(worker: Worker) -> ResidentImages | None:
 def _from_device(
     worker: Worker, resident: ResidentImages, watch: Stopwatch, wanted: Iterable[Pick]
 ) -> Inputs:
-    for samples, views in wanted:
+    slices = max(1, PIXELS_AT_ONCE // (worker.recipe.slice_size * math.prod(worker.recipe.image_size)))
+    picks = iter(wanted)
+    while True:
         with watch.account("input"):
-            pixels, targets = resident.augmented(samples, views)
-            images = worker.backend.normalise(pixels)
-        yield images, targets
+            if not (block := list(itertools.islice(picks, slices))):
+                return
+            pixels, targets = resident.augmented(*map(np.concatenate, zip(*block, strict=True)))
+            sizes = [len(samples) for samples, _ in block]
+            inputs = zip(worker.backend.normalise(pixels).split(sizes), targets.split(sizes), strict=True)
+        yield from inputs
 
 
 def augmented_images(worker: Worker, watch: Stopwatch, wanted: Iterable[Pick]) -> Inputs:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from abreast.data.live.loader import LiveLoader
 from abreast.data.live.ring import End
 from abreast.engine.features import FeatureTable
 from abreast.engine.feed import Feed, Source, training_images
@@ -48,9 +49,10 @@ def train(worker: Worker, order: Train) -> Trained:
     with contextlib.closing(journal), contextlib.closing(feed), contextlib.closing(stepper):
         pauses.after_step(done, agreed)
         while done < steps and not (agreed.stop or pauses.out_of_patience):
-            with watch.account("input"):
-                if end := worker.loader.wait_for(done):
-                    break
+            if isinstance(worker.loader, LiveLoader):
+                with watch.account("input"):
+                    if end := worker.loader.wait_for(done):
+                        break
             penalty = stepper.penalty() if journal.reports(done + 1) else 0.0
             with watch.account(account) if account else contextlib.nullcontext():
                 shares = huddle.shares

@@ -16,6 +16,7 @@ from abreast.engine.feed import on_device
 from abreast.engine.group import Group
 from abreast.engine.orders import Compare, StepTimes, TimeInput, TimeSteps
 from abreast.engine.randomness import PortableDraws, seed_everything
+from abreast.engine.replay import launcher_for
 from abreast.engine.step import FIRST_SCALE, Stepper
 from abreast.engine.sums import copy_each
 from abreast.engine.worker import Worker
@@ -97,27 +98,38 @@ class Prover:
         worker = self._worker
         worker.follow(plan, self._group)
         self._group.pulse.enter("startup")
-        copy_each([*worker.model.buffers()], self._buffers)
-        forward, outputs = worker.forward(), list[Tensor]()
+        forward, draws, outputs = (
+            worker.forward(),
+            PortableDraws(worker.backend, plan.compile),
+            list[Tensor](),
+        )
+        scale = FIRST_SCALE / 64 if plan.precision == "fp16" else 1.0  # few images give larger gradients
 
         def keeping(inputs: Tensor) -> Any:
             found = forward(inputs)
-            outputs.append(found[0] if isinstance(found, tuple) else found)
+            outputs.append((found[0] if isinstance(found, tuple) else found).detach())
             return found
 
-        inputs, targets = on_device(worker, self._batch(images))
+        def work(inputs: Tensor, targets: Tensor) -> None:
+            with worker.backend.mixed_precision(), draws:
+                if is_detector(worker.model):
+                    dense = dense_outputs(worker.model, inputs)
+                    outputs.append(dense.detach())
+                    loss = dense.square().mean()
+                else:
+                    loss = worker.task.loss(keeping, inputs, targets, 0)
+            (loss * scale).backward()
+
+        launcher, (inputs, targets) = launcher_for(worker, draws), on_device(worker, self._batch(images))
+        if plan.graphs:  # recorded on other numbers, so that any that it has kept will show
+            launcher.launch("trial", work, inputs / 2, targets.roll(1, 0))
+            worker.model.zero_grad(set_to_none=False)
+        copy_each([*worker.model.buffers()], self._buffers)
         seed_everything(worker.backend, 0)
-        with worker.backend.mixed_precision(), PortableDraws(worker.backend, plan.compile):
-            if is_detector(worker.model):
-                outputs.append(dense_outputs(worker.model, inputs))
-                loss = outputs[0].square().mean()
-            else:
-                loss = worker.task.loss(keeping, inputs, targets, 0)
-        scale = FIRST_SCALE / 64 if plan.precision == "fp16" else 1.0  # few images give larger gradients
-        (loss * scale).backward()
+        launcher.launch("trial", work, inputs, targets)
         gradients = [p.grad.flatten() for p in worker.model.parameters() if p.grad is not None]
         worker.model.zero_grad()
-        return outputs[0].detach().double().cpu(), torch.cat(gradients).float().div_(scale).cpu()
+        return outputs[-1].double().cpu(), torch.cat(gradients).float().div_(scale).cpu()
 
     def _load(self, images: int) -> Batch:
         worker = self._worker

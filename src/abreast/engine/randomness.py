@@ -3,9 +3,10 @@
 torch's own are not: the CPU and CUDA have different generators, and both fill a tensor in memory order.
 """
 
+import contextlib
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ def seed_everything(backend: Backend, seed: int) -> None:
     np.random.seed(seed)
 
 
+def host_draw(side: int) -> Tensor:
+    return torch.randint(-(2**31), 2**31, (3, side), dtype=torch.int32, device="cpu")
+
+
 class PortableDraws(TorchFunctionMode):
     """Within it, dropout, stochastic depth, and uniform and normal noise come from `uniform`, and
     permutations from the host.
@@ -32,7 +37,7 @@ class PortableDraws(TorchFunctionMode):
 
     def __init__(self, backend: Backend, compiled: bool = False) -> None:
         super().__init__()
-        self._backend = backend
+        self.for_device: Callable[[int], Tensor] = lambda side: backend.upload(backend.stage(host_draw(side)))
         # Streams and pinning have no place in a graph.
         self._draw = torch.compiler.disable(self._host_draw) if compiled else self._host_draw
         self._replacements: dict[Any, Callable[..., Tensor]] = {
@@ -61,6 +66,14 @@ class PortableDraws(TorchFunctionMode):
             return result
         return func(*args, **kwargs)
 
+    @contextlib.contextmanager
+    def taken_from(self, source: Callable[[int], Tensor]) -> Iterator[None]:
+        usual, self.for_device = self.for_device, source
+        try:
+            yield
+        finally:
+            self.for_device = usual
+
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """In (0, 1). The host draws only 3·√n numbers, and the device spreads them over a square.
 
@@ -73,8 +86,7 @@ class PortableDraws(TorchFunctionMode):
         return (bits >> 9).float().add_(2**22 + 0.5).mul_(2**-23).view(tuple(shape))
 
     def _host_draw(self, side: int, device: torch.device) -> Tensor:
-        drawn = torch.randint(-(2**31), 2**31, (3, side), dtype=torch.int32, device="cpu")
-        return drawn if device.type == "cpu" else self._backend.upload(self._backend.stage(drawn))
+        return host_draw(side) if device.type == "cpu" else self.for_device(side)
 
     def _permutation(self, n: int, *, device: Any = None, **options: Any) -> Tensor:
         """Detectors sample their boxes with it."""

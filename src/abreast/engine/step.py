@@ -8,6 +8,7 @@ from torch import Tensor
 from abreast.data.draws import slice_seed
 from abreast.engine.exchange import EXCHANGES
 from abreast.engine.randomness import PortableDraws, seed_everything
+from abreast.engine.replay import launcher_for
 from abreast.engine.worker import Worker
 from abreast.ledger import Stopwatch
 from abreast.models.weights import Tensors, filed_under
@@ -28,6 +29,7 @@ class Stepper:
         self._exchange = EXCHANGES[worker.plan.exchange](worker)
         self._sums = self._exchange.sums
         self._draws = PortableDraws(worker.backend, worker.plan.compile)
+        self._launcher = launcher_for(worker, self._draws)
         self.average = WeightAverage(self._sums.trained_tensors, worker.recipe.ema)
         self._scales = worker.plan.precision == "fp16"
         self._scale = torch.tensor(FIRST_SCALE, device=worker.backend.device)
@@ -44,11 +46,14 @@ class Stepper:
 
     def begin(self) -> None:
         """After `state` has been filled, if it is to be."""
-        self._optimizer = Optimizer(self._exchange.pieces(), self._worker.recipe, int(self.updates))
+        worker = self._worker
+        self._optimizer = Optimizer(self._exchange.pieces(), worker.recipe, int(self.updates))
+        self._replays_update = worker.plan.graphs and self._optimizer.keep_rate_on_device()
         self._exchange.take_weights()
 
     def close(self) -> None:
         self._exchange.close()
+        del self._launcher  # its graphs hold as much memory as a step does
 
     @torch.no_grad()
     def penalty(self) -> Tensor | float:
@@ -71,17 +76,18 @@ class Stepper:
         """`mine` numbers this replica's slices. Returns the batch's mean loss, still on the device."""
         watch, exchange = self._watch, self._exchange
         with watch.account("update"):
-            self._sums.begin_step()
+            self._launcher.launch("begin", self._sums.begin_step)
         for turn in range(max(shares)):
             if turn < len(mine):
-                if turn == len(mine) - 1:
+                if turn == len(mine) - 1 and not self._worker.plan.graphs:  # a replay calls no hooks
                     exchange.before_last_slice()
                 self._add_slice(step, mine[turn], forward, *next(inputs))
             if exchange.meets_each_turn:
                 with watch.account("peers"):
                     exchange.after_turn(turn)
-        with watch.account("peers"):
-            exchange.finish()
+        if self._worker.plan.exchange != "none":
+            with watch.account("peers"):
+                exchange.finish()
         with watch.account("update"):
             self._update(step)
             if not min(shares):  # a replica that had no slice has not counted this step
@@ -89,22 +95,32 @@ class Stepper:
         return self._sums.loss
 
     def _add_slice(self, step: int, number: int, forward: Forward, inputs: Tensor, targets: Tensor) -> None:
-        worker = self._worker
-        with self._watch.account("slices"):
-            seed, weight = (
-                slice_seed(worker.recipe.seed, step, number),
-                len(inputs) / worker.recipe.batch_size,
-            )
+        worker, recipe = self._worker, self._worker.recipe
+        seed, weight = slice_seed(recipe.seed, step, number), len(inputs) / recipe.batch_size
+        statistics_weight = weight if recipe.statistics == "mean" else float(number == 0)
+
+        def add(inputs: Tensor, targets: Tensor) -> None:
             self._sums.begin_slice()
-            seed_everything(worker.backend, seed)
             with worker.backend.mixed_precision(), self._draws:
                 loss = worker.task.loss(forward, inputs, targets, seed)
             (loss * (self._scale * weight if self._scales else weight)).backward()
-            self._sums.end_slice(
-                loss, weight, weight if worker.recipe.statistics == "mean" else float(number == 0)
-            )
+            self._sums.end_slice(loss, weight, statistics_weight)
+
+        with self._watch.account("slices"):
+            seed_everything(worker.backend, seed)
+            self._launcher.launch(statistics_weight, add, inputs, targets)
 
     def _update(self, step: int) -> None:
+        self._optimizer.set_rate(learning_rate(self._worker.recipe, step))
+        if self._replays_update:
+            self._launcher.launch("update", self._apply_totals)
+        else:
+            self._apply_totals()
+        self.average.update(step)
+        if self._scales and (step + 1) % SCALE_DOUBLES_EVERY == 0:
+            self._scale.mul_(2).clamp_(max=2**24)
+
+    def _apply_totals(self) -> None:
         """All replicas hold the same totals, so all skip a step that is not finite, without a word."""
         recipe, gradients = self._worker.recipe, self._exchange.gradients
         norm = self._exchange.squared_norm().sqrt()
@@ -115,15 +131,13 @@ class Stepper:
             gradients.div_(self._scale.to(gradients.device))
         if recipe.clip:
             gradients.mul_((recipe.clip / (norm + 1e-6)).clamp(max=1).to(gradients.device))
-        self._optimizer.step(learning_rate(recipe, step), skip)
+        self._optimizer.step(skip)
         self._exchange.after_update()
         self._sums.end_step(skip)
-        self.average.update(step)
 
         self.updates += ~skip
         # In fp16 a gradient that overflows only shows that the scale is too large.
         failed = failed | (skip & (self._scale <= 1)) if self._scales else skip
         self.failures_in_a_row.add_(1).mul_(failed)
         if self._scales:
-            grown = 2.0 if (step + 1) % SCALE_DOUBLES_EVERY == 0 else 1.0
-            self._scale.mul_(torch.where(skip, 0.5, grown)).clamp_(1, 2**24)
+            self._scale.mul_(torch.where(skip, 0.5, 1.0)).clamp_(min=1)

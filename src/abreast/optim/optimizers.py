@@ -5,7 +5,7 @@ would also import its compiler, which doubles the time that a replica takes to s
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,8 +54,8 @@ def _rmsprop(group: Group, rate: float, skip: Tensor | None) -> None:
 
 
 OPTIMIZERS = {
-    "sgd": Rule(_sgd, ("momentum_buffer",)),
-    "adamw": Rule(_adamw, ("exp_avg", "exp_avg_sq")),
+    "sgd": Rule(_sgd, ("momentum_buffer",), is_fused=True),
+    "adamw": Rule(_adamw, ("exp_avg", "exp_avg_sq"), is_fused=True),
     "rmsprop": Rule(_rmsprop, ("square_avg", "momentum_buffer")),
 } | TF_RULES
 
@@ -63,7 +63,8 @@ OPTIMIZERS = {
 class Optimizer:
     def __init__(self, pieces: Sequence[Piece], recipe: Recipe, updates: int) -> None:
         """It goes on from so many `updates`."""
-        self._apply = OPTIMIZERS[recipe.optimizer].apply
+        self._rule = OPTIMIZERS[recipe.optimizer]
+        self._rate: Any = 0.0
         self._groups = [
             Group(
                 [piece.weights for piece in members],
@@ -77,10 +78,20 @@ class Optimizer:
             if (members := [piece for piece in pieces if piece.decays == decays])
         ]
 
+    def keep_rate_on_device(self) -> bool:
+        """If the rule allows. A step is then the same kernels with the same arguments every time."""
+        weights = self._groups[0].weights[0] if self._groups else None
+        if self._rule.is_fused and weights is not None and weights.is_cuda:
+            self._rate = weights.new_zeros((), dtype=torch.float32)
+        return isinstance(self._rate, Tensor)
+
+    def set_rate(self, rate: float) -> None:
+        self._rate = self._rate.fill_(rate) if isinstance(self._rate, Tensor) else rate
+
     @torch.no_grad()
-    def step(self, rate: float, skip: Tensor) -> None:
+    def step(self, skip: Tensor) -> None:
         for group in self._groups:
             if group.weights[0].is_cuda:  # the kernel reads the flag, so the host need not wait to learn it
-                self._apply(group, rate, skip.float())
+                self._rule.apply(group, self._rate, skip.float())
             elif not skip:
-                self._apply(group, rate, None)
+                self._rule.apply(group, self._rate, None)

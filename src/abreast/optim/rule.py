@@ -21,3 +21,4 @@ class Rule(NamedTuple):
     apply: Callable[[Group, float, Tensor | None], None]
     slots: tuple[str, ...]  # what it keeps of each weight, by the names that its framework gives them
     first_slot_starts: Callable[[Recipe], float] = lambda _: 0.0
+    is_fused: bool = False  # its kernel reads the rate, and whether to skip, from the device

@@ -57,6 +57,7 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
         exact=bool(pins.exact),
         winograd=winograd if pins.winograd is None else pins.winograd,
         compile=bool(pins.compile),
+        graphs=bool(pins.graphs),
         bf16_gradients=bool(pins.bf16_gradients),
         rebalance=pins.rebalance is not False and not pins.exact,
         cache=pins.cache_size != 0,
@@ -102,6 +103,15 @@ def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
         and training_bytes(recipe, draft.data) <= plan.spare_bytes
     )
     return dataclasses.replace(plan, resident=resident if pins.resident is None else pins.resident)
+
+
+def against_graphs(draft: Draft) -> str:
+    """Why its steps cannot be recorded as CUDA graphs, as far as is known without trying."""
+    if not draft.devices.gpus:
+        return "they need a GPU"
+    if draft.model.detects:
+        return "a detector's shapes change with every image"
+    return "mixup and cutmix choose anew on the host" * bool(draft.recipe.mixup or draft.recipe.cutmix)
 
 
 def with_scorer(plan: Plan, pins: Pins, draft: Draft) -> Plan:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from abreast.plan import Decision, Pins, Plan
-from abreast.planner.choose import choose_plan, quick_precision, reseated
+from abreast.planner.choose import against_graphs, choose_plan, quick_precision, reseated
 from abreast.planner.draft import Draft
 
 COMPILER_SECONDS = 60.0  # a guess, made before there is any measurement
@@ -21,6 +21,7 @@ class Candidate:
     could_save: Callable[[float, float], float] = lambda update, exchange: 1.0
     extra_seconds: float = 0.0  # that its trial is expected to take
     provisional: bool = False
+    always: bool = False  # it is tried whatever the time
     removes: bool = False  # the best so far has the option, and this plan shows what it is worth
 
 
@@ -43,7 +44,7 @@ def _usual(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
         usual = dataclasses.replace(
             plan, precision=ruled.precision, layout=ruled.layout, winograd=ruled.winograd
         )
-        yield Candidate(" with ".join(together), usual, least_gain=1.0, provisional=True)
+        yield Candidate(" with ".join(together), usual, least_gain=1.0, provisional=True, always=True)
 
 
 def _precision(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
@@ -117,6 +118,15 @@ def _exchange(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
     )
 
 
+def _graphs(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
+    """Early, because a GPU that waits for Python shows no other option's gain; and again at the end."""
+    if pins.graphs is None and plan.on_gpus and not plan.graphs:
+        if reason := against_graphs(draft):
+            yield Decision("CUDA graphs", False, reason=reason)
+        else:
+            yield Candidate("CUDA graphs", dataclasses.replace(plan, graphs=True), always=True)
+
+
 def _compile(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
     if pins.compile is None and not (pins.winograd or draft.model.detects):
         compiled = dataclasses.replace(plan, compile=True, winograd=False)
@@ -126,6 +136,7 @@ def _compile(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
 OPTIONS: tuple[Option, ...] = (
     _fewer_replicas_first,
     _usual,
+    _graphs,
     _precision,
     _winograd,
     _layout,
@@ -133,4 +144,5 @@ OPTIONS: tuple[Option, ...] = (
     _fewer_threads,
     _exchange,
     _compile,
+    _graphs,
 )

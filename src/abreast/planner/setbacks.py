@@ -30,6 +30,10 @@ class Setbacks:
         """`step` is the last that was reached. A slice may shrink down to `least_slice`."""
         if step > self._furthest:
             self._furthest, self._faults, self._lost = step, [], set()
+        if plan and plan.graphs and fault.kind != "lost":
+            return Retreat(
+                "All replicas go on without graphs", dataclasses.replace(plan, graphs=False), recipe
+            )
         if plan and plan.compile and fault.kind != "lost":
             return Retreat(
                 "All replicas go on without compiling", dataclasses.replace(plan, compile=False), recipe

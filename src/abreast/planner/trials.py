@@ -149,5 +149,5 @@ class LiveTrials:
 def _name(plan: Plan) -> str:
     """The parts of a plan that a trial depends on."""
     devices = ",".join(seat.device for seat in plan.seats)
-    flags = (name for name in ("winograd", "compile", "bf16_gradients") if getattr(plan, name))
+    flags = (name for name in ("winograd", "compile", "graphs", "bf16_gradients") if getattr(plan, name))
     return "/".join([devices, str(plan.threads), plan.precision, plan.layout, plan.exchange, *flags])

@@ -105,12 +105,8 @@ class Tuner:
         update, exchange = (statistics.median(part) / step for part in (timing.update, timing.exchange))
         if candidate.could_save(update, exchange) <= 1 - 1 / candidate.least_gain:
             return "too little to gain"
-        # The usual bundle is tried whatever the time, or a large model would always get the plainest plan.
-        return (
-            ""
-            if candidate.provisional or self._affords(self._trial_seconds + candidate.extra_seconds)
-            else NO_TIME
-        )
+        affordable = candidate.always or self._affords(self._trial_seconds + candidate.extra_seconds)
+        return "" if affordable else NO_TIME
 
     def _duel(self, having: Plan, lacking: Plan, least_gain: float) -> tuple[float, float, bool]:
         """The gain, how far noise could have moved it, and whether that is settled.
@@ -198,7 +194,8 @@ class Tuner:
 
 def _arithmetic(plan: Plan) -> set[str]:
     """The options that touch its numbers, by name."""
-    return {plan.precision, plan.layout, "Winograd" * plan.winograd, "compiling" * plan.compile} - {""}
+    switches = {"Winograd": plan.winograd, "compiling": plan.compile, "graphs": plan.graphs}
+    return {plan.precision, plan.layout, *(name for name, on in switches.items() if on)}
 
 
 def _uncertainty(samples: Sequence[float]) -> float:

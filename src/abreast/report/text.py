@@ -161,6 +161,7 @@ def plan_text(plan: Plan) -> str:
         f"{count(plan.replicas, 'replica')} {where}, {plan.precision}, {plan.layout}": True,
         "Winograd": plan.winograd,
         "compiled": plan.compile,
+        "CUDA graphs": plan.graphs,
         count(plan.loader_threads, "loader thread"): plan.loader_threads,
         count(plan.renderers, "renderer"): plan.renderers,
         "images on the device": plan.resident,
