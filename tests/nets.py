@@ -205,3 +205,35 @@ def replayable(classes):
     """Its random layers all draw on the device."""
     layers = (block(3, 8), nn.Dropout(0.2), block(8, 8), nn.Dropout2d(0.1))
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, classes))
+
+
+def heavy(classes):
+    """Its weights take far more memory than its activations: 12 MB a layer."""
+    layers = [layer for _ in range(16) for layer in (nn.Linear(1775, 1775), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 1775), *layers, nn.Linear(1775, classes))
+
+
+def deep(classes):
+    """And here it is the other way round."""
+    blocks = [nn.Sequential(block(8, 8), nn.Dropout(0.1), block(8, 8)) for _ in range(12)]
+    return nn.Sequential(block(3, 8), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, classes))
+
+
+def stacked(classes):
+    """Blocks that draw in every way, a row of plain layers, and a weight that two layers share."""
+    noisy_blocks = [Noisy(3) for _ in range(3)]
+    for inner in noisy_blocks:
+        inner.first, inner.second, inner.head = block(3, 5), block(5, 5), nn.Linear(5, 3 * 16)
+    stages = [nn.Sequential(inner, nn.Unflatten(1, (3, 4, 4)), nn.Upsample(16)) for inner in noisy_blocks]
+    row = [*block(3, 8), nn.Dropout(0.1), *block(8, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
+    twins = [nn.Linear(8, 8), nn.Linear(8, 8)]
+    twins[1].weight = twins[0].weight
+    return nn.Sequential(*stages, *row, *twins, nn.Linear(8, classes))
+
+
+def balanced(classes):
+    """Its weights and its activations take about as much."""
+    return nn.Sequential(
+        *deep(8)[:7], nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(512, 512),
+        *(nn.Linear(512, 512) for _ in range(40)), nn.Linear(512, classes),
+    )  # fmt: skip

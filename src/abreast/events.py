@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from abreast.ledger import Books, Ledger
 from abreast.outputs import Outputs
+from abreast.placement import Placement
 from abreast.plan import Decision, Plan, Shares
 from abreast.recipe import Recipe
 
@@ -48,6 +49,7 @@ class Started:
     step: int  # above 0 when it resumes; what was logged of later steps is then void
     decisions: tuple[Decision, ...]
     planning_seconds: float
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Finished:
     loss: float
     metrics: Metrics
     ledger: Ledger
+    memory: int = 0  # the most bytes that a replica took beyond an idle one's, where that can be measured
+    placement: Placement | None = None  # under --log-placement
 
 
 Event = Note | Problem | Working | Started | Progress | Stepped | Scored | Saved | Accounted | Finished

@@ -70,6 +70,16 @@ class Pins(Habits):
         None,
     )
     bf16_gradients: bool | None = setting(s.switch, "", "all-reduce half the bytes, with more rounding", None)
+    memory_limit: int | None = setting(
+        s.byte_size, "SIZE", "that each replica may take beyond an idle one's; else its device's", None
+    )
+    recompute: bool | None = setting(
+        s.switch, "", "compute activations again rather than keep them; else as far as memory needs", None
+    )
+    shard: bool | None = setting(
+        s.switch, "", "divide weights and optimizer among the replicas; else if memory needs it", None
+    )
+    log_placement: bool | None = setting(s.switch, "", "show each block's device, time and memory", None)
     rebalance: bool | None = setting(s.switch, "", "give slower replicas fewer slices; on by default", None)
     cache_size: int | None = setting(s.byte_size, "SIZE", "most disk for decoded images; 0 keeps none", None)
     resident: bool | None = setting(
@@ -115,7 +125,7 @@ class Plan:
     loader_threads: int
     precision: str
     layout: str
-    exchange: str  # also "in-order", under --exact, and "none" for a replica that is alone
+    exchange: str  # also "in-order", under --exact, "sharded", and "none" for a replica that is alone
     # A replica's bound on freed memory that it keeps, and on features or images that it holds.
     spare_bytes: int
     exact: bool = False
@@ -128,6 +138,11 @@ class Plan:
     cache: bool = True
     resident: bool = False
     scorer: str = ""  # the device that scores beside the training, if one does
+    recomputed: tuple[tuple[str, ...], ...] = ()  # blocks, each as its modules
+    units: tuple[str, ...] = ()  # when it is sharded, the modules whose weights are gathered apart
+    frugal: bool = False  # memory is tight: none is kept once it is free, and saving makes no copy
+    memory_limit: int = 0
+    memory_need: int = 0  # each replica's, as estimated
     renderers: int = 0  # on each machine
     renderer_is_alone: bool = False  # a second would only repeat it
 
@@ -142,6 +157,10 @@ class Plan:
     @property
     def on_gpus(self) -> bool:
         return self.seats[0].device != "cpu"
+
+    @property
+    def sharded(self) -> bool:
+        return self.exchange == "sharded"
 
     def ranks_on(self, machine: int) -> list[int]:
         return [rank for rank, seat in enumerate(self.seats) if seat.machine == machine]

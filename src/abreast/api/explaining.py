@@ -116,7 +116,7 @@ def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listen
             )
         )
     diagnosis = dataclasses.replace(diagnosis, findings=findings)
-    if run.plan.replicas == 1:
+    if run.plan.replicas == 1 or run.plan.sharded:
         return diagnosis
     alone = measure("on one device", {"replicas": 1, "threads": run.plan.threads}).accounted.images_per_second
     # The machine may be faster or slower now than it was for the run.
@@ -130,7 +130,8 @@ def _with_settings(run: Observed, work: Draft, settings: dict[str, Any]) -> tupl
     options = "precision", "layout", "winograd", "compile", "graphs", "resident"
     kept = {name: getattr(was, name) for name in options}
     kept |= {"replicas": was.replicas, "threads": None if "replicas" in settings else was.threads}
-    kept |= {"exchange": None if was.exchange in ("none", "in-order") else was.exchange}
+    kept |= {"exchange": None if was.exchange in ("none", "in-order") or was.frugal else was.exchange}
+    kept |= {"shard": None if "replicas" in settings else was.sharded}
     kept |= {"cache_size": was.pins.cache_size if was.cache else 0, "loader_threads": was.loader_threads}
     kept |= {"renderers": was.renderers or None}
     pins = dataclasses.replace(was.pins, **kept | read_all(settings, PIN_SETTINGS))

@@ -16,6 +16,7 @@ from abreast.events import Listener
 from abreast.hardware.machine import Machine
 from abreast.hardware.membership import Membership
 from abreast.plan import Pins, Plan, Seat
+from abreast.planner.arrangements import arrangements, room_of
 from abreast.planner.choose import choose_exchange, choose_plan, with_resident_data
 from abreast.planner.draft import Draft
 from abreast.planner.rendering import with_renderers
@@ -31,6 +32,11 @@ _COMMON_PINS = (
     "bf16_gradients",
     "rebalance",
     "compile",
+    "graphs",
+    "winograd",
+    "memory_limit",
+    "recompute",
+    "shard",
     "save_every",
     "eval_every",
     "log_every",
@@ -48,6 +54,7 @@ class Introduction:
     plan: Plan  # for all its devices
     devices: int
     memory: int
+    room: int  # for each of its replicas
     token: str
 
 
@@ -62,8 +69,10 @@ class Agreed:
 
 def own_part(pins: Pins, member: Membership, machine: Machine) -> Pins:
     """Where torchrun has started several commands on one machine, each takes its share of the devices."""
-    if pins.exchange == "host" or pins.scoring == "beside":
-        raise InputError("--exchange host and --scoring beside work on one machine only. Leave them out.")
+    if pins.exchange == "host" or pins.scoring == "beside" or pins.log_placement:
+        raise InputError(
+            "--exchange host, --scoring beside and --log-placement work on one machine only. Leave them out."
+        )
     if member.siblings == 1:
         return pins
     threads = 1 if pins.exact else max(1, machine.usable_cores // member.siblings)
@@ -105,7 +114,8 @@ def agree(
     counts = _replicas([other.plan.replicas for other in everyone], len(recipe.slices))
     precisions = {other.plan.precision for other in everyone}
     precision = first.plan.precision if first.step or len(precisions) == 1 else "fp32"
-    pins = dataclasses.replace(pins, **first.pins, precision=precision, layout=first.plan.layout)
+    common = dataclasses.replace(pins, **first.pins)
+    pins = dataclasses.replace(common, precision=precision, layout=first.plan.layout)
     local = choose_plan(
         dataclasses.replace(pins, replicas=counts[member.rank]),
         draft.machine,
@@ -119,13 +129,18 @@ def agree(
         for seat in (local if number == member.rank else other.plan).seats[: counts[number]]
     )
     plan = dataclasses.replace(
-        with_renderers(with_resident_data(local, pins, draft), pins, draft),
+        with_renderers(local, pins, draft),
         # A machine's renderers draw only its own slices, and must know beforehand which those are.
         rebalance=local.rebalance and not recipe.frames,
         seats=seats,
         exchange=choose_exchange(pins, local.on_gpus, len(seats)),
         spare_bytes=min(other.plan.spare_bytes for other in everyone),
     )
+    # From what all know alike, or some might shard and others not.
+    loaders = max(other.plan.loader_threads for other in everyone)
+    room = min(other.room for other in everyone)
+    arranged = arrangements(dataclasses.replace(plan, loader_threads=loaders), common, draft, room)[0]
+    plan = with_resident_data(dataclasses.replace(arranged, loader_threads=plan.loader_threads), pins, draft)
     return Agreed(draft, pins, plan, first.step, plan.ranks_on(everyone.index(first))[0] if first.step else 0)
 
 
@@ -138,6 +153,7 @@ def _introduce(
     if is_reference(recipe["model"]):
         recipe["model"] = recipe["model"].rpartition("/")[2]
     devices = draft.devices
+    plan = choose_plan(pins, draft.machine, devices, draft.model, pins.replicas or devices.count)
     return Introduction(
         recipe,
         data,
@@ -145,9 +161,10 @@ def _introduce(
         slice_size,
         step,
         {name: getattr(pins, name) for name in _COMMON_PINS},
-        choose_plan(pins, draft.machine, devices, draft.model, pins.replicas or devices.count),
+        plan,
         devices.count if devices.gpus else max(1, devices.count // member.siblings),
         devices.memory,
+        room_of(plan, pins, draft),
         claim.token,
     )
 

@@ -9,11 +9,12 @@ from abreast.engine.team import Team
 from abreast.errors import InputError, ReplicaError
 from abreast.events import Listener, Note
 from abreast.plan import Decision, Pins, Plan
+from abreast.planner.arrangements import arrangement_text, arrangements, room_of
 from abreast.planner.choose import against_graphs, choose_plan, with_resident_data, with_scorer
 from abreast.planner.draft import Draft
 from abreast.planner.memory import Memory
 from abreast.planner.rendering import with_renderers
-from abreast.planner.trials import LiveTrials
+from abreast.planner.trials import LiveTrials, run_seconds
 from abreast.planner.tuning import Tuner, plainest
 from abreast.runs.checkpoints import Checkpoint
 from abreast.runs.folder import ModelSize, PlanRecord
@@ -64,10 +65,15 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
 
 
 def ruled_plan(pins: Pins, draft: Draft) -> Plan:
+    return _ruled_plans(pins, draft)[0]
+
+
+def _ruled_plans(pins: Pins, draft: Draft) -> list[Plan]:
     if pins.graphs and (reason := against_graphs(draft)):
         raise InputError(f"CUDA graphs cannot be used: {reason}. Leave out --graphs.")
     plan = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
-    return _completed(plan, pins, draft)
+    fitting = arrangements(plan, pins, draft, room_of(plan, pins, draft))
+    return [_completed(arranged, pins, draft) for arranged in fitting]
 
 
 def make_plan(
@@ -78,16 +84,21 @@ def make_plan(
     tell: Listener,
     resumed: Checkpoint | None = None,
 ) -> Planned:
-    ruled, steps_left = (
-        ruled_plan(pins, draft),
-        draft.recipe.steps - (resumed.step if resumed else draft.recipe.init_step),
-    )
+    ruled, *others = _ruled_plans(pins, draft)
+    steps_left = draft.recipe.steps - (resumed.step if resumed else draft.recipe.init_step)
     if pins.exact or pins.tune is False or steps_left <= 0:
         return Planned(ruled)
+    memory = Memory(draft, afresh=bool(pins.tune))
+
+    def trials_from(start: Plan) -> LiveTrials:
+        work = Work(start, draft.recipe, draft.dataset, cache, resumed.path if resumed else None)
+        return LiveTrials(team, draft, work, memory, tell, whole=start.frugal)
+
+    if ruled.frugal:  # the speed options' trials would not fit
+        return _cheapest({plan: trials_from(plan) for plan in (ruled, *others)}, draft)
     # A pinned compiler is left out of the trials, each of which would start it again.
     start = dataclasses.replace(plainest(ruled, pins), compile=False)
-    work = Work(start, draft.recipe, draft.dataset, cache, resumed.path if resumed else None)
-    trials = LiveTrials(team, draft, work, Memory(draft, afresh=bool(pins.tune)), tell)
+    trials = trials_from(start)
     rest = dataclasses.replace(draft, recipe=dataclasses.replace(draft.recipe, steps=steps_left))
     tuner = Tuner(start, pins, rest, trials)
     try:
@@ -103,6 +114,15 @@ def make_plan(
     return Planned(
         _completed(plan, pins, draft, tuner.images_per_second), tuple(tuner.decisions), trials.seconds
     )
+
+
+def _cheapest(trials: dict[Plan, LiveTrials], draft: Draft) -> Planned:
+    if len(trials) == 1:
+        return Planned(*trials)
+    seconds = {plan: min(run_seconds(draft, plan, own.time(plan))) for plan, own in trials.items()}
+    best, *losers = sorted(seconds, key=seconds.__getitem__)
+    decisions = (Decision(arrangement_text(p), False, seconds[best] / seconds[p], "slower") for p in losers)
+    return Planned(best, tuple(decisions), sum(own.seconds for own in trials.values()))
 
 
 def _completed(plan: Plan, pins: Pins, draft: Draft, images_per_second: float | None = None) -> Plan:

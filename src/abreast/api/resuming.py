@@ -116,6 +116,7 @@ def stored_pins(run: Run, pins: Pins) -> Pins:
         "exact",
         "bf16_gradients",
         "cache_size",
+        "memory_limit",
         "stall_limit",
         "renderers",
         "renderer_memory",

@@ -8,6 +8,7 @@ import time
 from abreast.api.beside import BesideScorer
 from abreast.api.drafting import shared_cache
 from abreast.api.machines import Agreed
+from abreast.api.placement import placement_of
 from abreast.api.planning import Planned, make_plan
 from abreast.api.resuming import write_manifest
 from abreast.api.stopping import saving_before_leaving
@@ -17,7 +18,9 @@ from abreast.engine import orders
 from abreast.engine.team import Team
 from abreast.errors import InputError, ReplicaError, StoppedError
 from abreast.events import Event, Finished, Listener, Note, Progress, Started
+from abreast.hardware.cards import gigabytes
 from abreast.ledger import mean_books
+from abreast.placement import Placement
 from abreast.plan import Pins
 from abreast.planner.draft import Draft
 from abreast.planner.setbacks import Setbacks
@@ -57,6 +60,7 @@ class Supervisor:
             self._listeners.append(Retention(claim.path, self._draft.recipe, self._pins.keep))
         self._cache = shared_cache(self._draft, self._pins, log)
         self._beside: BesideScorer | None = None
+        self._placement: Placement | None = None
         self._reached, self._has_begun = 0, False
 
     def see_through(self) -> Finished:
@@ -83,16 +87,26 @@ class Supervisor:
             raise StoppedError(message, signals[0] if signals else signal.SIGTERM)
         if self._beside:
             self._beside.finish()
+        memory, limit = max(each.memory for each in results), self._pins.memory_limit
+        if limit and memory > limit:
+            self._tell(
+                Note(f"A replica took {gigabytes(memory)}, more than was reckoned and than the limit.")
+            )
+        speed, placement = result.accounted.images_per_second, self._placement
+        if placement and speed:
+            placement = dataclasses.replace(placement, measured_seconds=self._draft.recipe.batch_size / speed)
         return Finished(
             run=str(path),
             steps=result.steps,
             images=result.steps * self._draft.recipe.batch_size,
             seconds=time.time() - self._brief.began,
-            images_per_second=result.accounted.images_per_second,
+            images_per_second=speed,
             replicas=len(result.accounted.books),
             loss=result.loss,
             metrics=result.scored.metrics if result.scored else {},
             ledger=mean_books(result.accounted.books).ledger,
+            memory=memory,
+            placement=placement,
         )
 
     def _tell(self, event: Event) -> None:
@@ -113,6 +127,8 @@ class Supervisor:
         work = orders.Work(
             plan, draft.recipe, draft.dataset, cache, checkpoint.path if checkpoint else None, source
         )
+        if self._pins.log_placement and step < draft.recipe.steps:
+            self._placement = placement_of(self._team, work, draft, self._tell)
         self._team.prepare(work, self._tell)
         if self._claim.held:
             self._write_folder(self._planned)
@@ -121,11 +137,8 @@ class Supervisor:
             self._listeners.append(self._beside)
         source_form = draft.data.opening.form if draft.data.opening else "stored"
         sizes = draft.dataset.outputs, source_form, draft.data.train_images, draft.data.val_images
-        self._tell(
-            Started(
-                str(path), draft.recipe, plan, *sizes, step, self._planned.decisions, self._planned.seconds
-            )
-        )
+        trials = self._planned.decisions, self._planned.seconds
+        self._tell(Started(str(path), draft.recipe, plan, *sizes, step, *trials, self._placement))
         order = orders.Train(path if self._claim.held else None, self._pins, self._brief.began, step)
         return self._team.train(work, order, self._tell)
 
@@ -159,7 +172,12 @@ class Supervisor:
         remove_partials(path)
         fixed = self._brief.slice_is_fixed or checkpoints(path)
         least = recipe.slice_size if fixed else 2 if self._draft.model.live_norm else 1
-        retreat = setbacks.after(fault, self._reached, planned.plan if planned else None, recipe, least)
+        can_recompute = self._pins.recompute is None and not (self._pins.compile or self._pins.graphs)
+        can_recompute &= any(block.spared_bytes for block in self._draft.model.anatomy.blocks)
+        plan = planned.plan if planned else None
+        retreat = setbacks.after(fault, self._reached, plan, recipe, least, can_recompute=can_recompute)
+        if retreat.recomputes:
+            self._pins = dataclasses.replace(self._pins, recompute=True)
         self._team.restart(retreat.plan.replicas if retreat.plan else 1)
         self._planned = dataclasses.replace(planned, plan=retreat.plan) if planned and retreat.plan else None
         self._draft = dataclasses.replace(self._draft, recipe=retreat.recipe)

@@ -26,7 +26,7 @@ def slow_exchange(run: Observed) -> Iterator[Suspect]:
         f"{narrow_links(run)}"
     ).strip()
     remedies = []
-    if plan.machines == 1:
+    if plan.machines == 1 and not plan.sharded:
         alone = sum(books.work for books in run.books)
         if not (plan.on_gpus or plan.exact):  # one replica gets all the cores
             alone /= plan.replicas * THREAD_EFFICIENCY
@@ -34,7 +34,8 @@ def slow_exchange(run: Observed) -> Iterator[Suspect]:
             alone = max(alone - sum(books.input for books in run.books), run.mean.work)
         gain = run.gain(run.mean.work + run.mean.peers + lost - alone)
         remedies.append(with_flags("exchange", text, {"replicas": 1}, "it has nothing to exchange", gain))
-    if plan.exchange == "all-reduce" and not plan.on_gpus and not plan.bf16_gradients and plan.machines == 1:
+    needs_sockets = plan.on_gpus or plan.bf16_gradients or plan.frugal or plan.machines > 1
+    if plan.exchange == "all-reduce" and not needs_sockets:
         gain = run.gain(lost - steps * SHARED_MEMORY.sum_seconds(size, plan.replicas))
         remedies.append(
             with_flags("exchange", text, {"exchange": "shared-memory"}, "no sockets in the way", gain)
@@ -82,7 +83,7 @@ def slow_replica(run: Observed) -> Iterator[Suspect]:
         return run.gain(now - longest_share(balanced_shares(slices, paces), paces) * run.images / slices)
 
     slices = len(recipe.slices)
-    if not (plan.rebalance or plan.exact) and gain(slices) >= LEAST_GAIN:
+    if not (plan.rebalance or plan.exact or plan.sharded) and gain(slices) >= LEAST_GAIN:
         yield Suspect(
             lost, with_flags("peers", text.strip(), {"rebalance": True}, "it gets fewer slices", gain(slices))
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.data.shapes import GRAIN
+from abreast.hardware import process
 from abreast.ledger import HostMark, Mark
 from abreast.models.winograd import use_winograd
 from abreast.plan import Plan
@@ -29,8 +30,16 @@ class Backend:
         widest = max(recipe.image_size) + GRAIN
         self._scale, self._shift = (1 / (255 * std)).repeat(widest), (-mean / std).repeat(widest)
 
-    def place(self, model: nn.Module) -> None:
-        model.to(self.device, self.dtype)
+    @staticmethod
+    def forget_peak() -> int:
+        """Returns the device's memory that this replica takes now."""
+        return process.forget_peak()
+
+    def peak_memory(self) -> int:
+        return process.peak_memory()
+
+    def place(self, model: nn.Module, device: torch.device | None = None) -> None:
+        model.to(device or self.device, self.dtype)
         for parameter in model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=self._layout)

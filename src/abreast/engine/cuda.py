@@ -38,8 +38,20 @@ class CudaBackend(Backend):
         torch.backends.cudnn.benchmark = not plan.exact and recipe.fit != "keep"
         # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
         torch.backends.cudnn.allow_tf32 = False
+        if plan.memory_limit:  # so that cuDNN picks kernels whose working space fits
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, plan.memory_limit / total), device)
         super().__init__(device, plan, recipe)
         self._main, self._uploads = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+
+    @staticmethod
+    def forget_peak() -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        return 0  # the context is not counted in the first place
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_reserved(self.device)
 
     def _scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return torch.addcmul(shift, rows.to(self.dtype), scale)

@@ -1,6 +1,7 @@
 """What a replica does on each order."""
 
 import contextlib
+import dataclasses
 import gc
 from typing import Any
 
@@ -14,11 +15,11 @@ from abreast.engine.loop import train
 from abreast.engine.proving import Prover
 from abreast.engine.scoring import Scorer, score_saved
 from abreast.engine.venue import Stores
-from abreast.engine.worker import Worker, take_seat
+from abreast.engine.worker import Worker, backend_kind, take_seat
 from abreast.errors import ReplicaError
 from abreast.events import Listener
 from abreast.models.describe import describe
-from abreast.models.weights import save_weights
+from abreast.models.weights import Stream, save_weights
 from abreast.recipe import Recipe
 
 
@@ -28,7 +29,7 @@ class Duties:
         self._place = self._rank = place
         self._tell = tell
         self._stores = Stores()
-        self._device = "cpu"
+        self._device, self._idle = "cpu", 0
         self._recipe: Recipe | None = None
         self._group: Group | None = None
         self._worker: Worker | None = None
@@ -55,21 +56,23 @@ class Duties:
                 backbone = earlier.backbone if earlier else None
                 earlier = self._worker = self._prover = None
                 gc.collect()  # or two models would take memory at once
+                self._idle = backend_kind(work.plan).forget_peak()
                 self._recipe = work.recipe
                 self._worker = Worker(work, group, self._tell, backbone)
                 return None
             case orders.BeginTrials(images), _, Worker() as worker:
                 self._prover = Prover(worker, images)
                 return None
-            case orders.TimeSteps() | orders.Compare() | orders.TimeInput() as order, Group() as group, _:
+            case orders.Trial() as order, Group() as group, _:
                 assert self._prover
                 return self._prover.obey(order, group)
             case orders.Train() as order, _, Worker() as worker:
-                return train(worker, order)
+                trained = train(worker, order)
+                return dataclasses.replace(trained, memory=max(0, worker.backend.peak_memory() - self._idle))
             case orders.Score() as order, _, Worker() as worker:
                 return score_saved(worker, order)
             case orders.Keep(path), _, Worker() as worker:
-                return save_weights(worker.model.state_dict(), path)
+                return save_weights(Stream(worker.model.state_dict()), path)
             case orders.Predict(), _, Worker() as worker:
                 return Scorer(worker).predict()
         raise AssertionError(f"{order} came out of turn")

@@ -20,13 +20,15 @@ class Exchange:
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._group = worker, worker.group
-        self.sums = Sums(worker.model, self._allocate_sums)
+        self.sums = Sums(worker.model, worker.holding, self._allocate_sums)
         self.gradients = self.sums.gradients  # the part of the total that this replica updates by
         rule = OPTIMIZERS[worker.recipe.optimizer]
         self.slots = {slot: self._allocate_slot(self.sums.packing.size) for slot in rule.slots}
         if (start := rule.first_slot_starts(worker.recipe)) and (self._group.leads or not self.shares_slots):
             self.slots[rule.slots[0]].fill_(start)
-        self.decaying = decaying(worker.model, worker.recipe)
+        self.decaying = {
+            name: worker.holding.own(p) for name, p in decaying(worker.model, worker.recipe).items()
+        }
 
     def pieces(self) -> list[Piece]:
         """What this replica's optimizer updates."""
@@ -50,7 +52,11 @@ class Exchange:
 
     def squared_norm(self) -> Tensor:
         """Of the whole gradient."""
-        return self.gradients.dot(self.gradients)
+        return self.over_shards(self.gradients.dot(self.gradients))
+
+    def over_shards(self, number: Tensor) -> Tensor:
+        """A sum over all weights, from one over those that this replica holds."""
+        return number
 
     def after_update(self) -> None:
         """Afterwards the model holds the new weights."""
@@ -224,10 +230,22 @@ class InOrder(Exchange):
         self._total.zero_()
 
 
+class Sharded(Exchange):
+    """FSDP has totalled this replica's rows of each gradient during the backward passes."""
+
+    def finish(self) -> None:
+        self._group.sum(self.sums.tail)
+
+    def over_shards(self, number: Tensor) -> Tensor:
+        self._group.sum(number)
+        return number
+
+
 EXCHANGES = {
     "none": Exchange,
     "shared-memory": SharedMemory,
     "host": Host,
     "all-reduce": AllReduce,
     "in-order": InOrder,
+    "sharded": Sharded,
 }

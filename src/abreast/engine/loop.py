@@ -20,7 +20,7 @@ from abreast.engine.step import Stepper
 from abreast.engine.worker import Worker
 from abreast.events import Note
 from abreast.ledger import Stopwatch
-from abreast.models.start import take_over_state
+from abreast.models.start import is_kept_by_tensorflow, tensorflow_state
 from abreast.models.weights import Tensors, changed_model, read_tensors
 from abreast.tasks.task import Forward
 
@@ -35,7 +35,7 @@ def train(worker: Worker, order: Train) -> Trained:
         journal = Journal(worker, watch, order.run if group.speaks else None, order.habits.log_every)
         pauses = Pauses(worker, order, watch, stepper, journal)
         if done:
-            _restore(worker, pauses.state())
+            _restore(worker, pauses.state(), done)
         stepper.begin()
         group.meet()
     forward, source, precomputed = _choose_source(worker, watch, journal, done < steps)
@@ -78,18 +78,20 @@ def train(worker: Worker, order: Train) -> Trained:
 
 
 @torch.no_grad()
-def _restore(worker: Worker, state: Tensors) -> None:
+def _restore(worker: Worker, state: Tensors, step: int) -> None:
     """One replica reads the checkpoint, so that machines need share no files."""
-    path = worker.weights
-    if path and worker.group.rank == worker.source:
+    path, recipe, reads = worker.weights, worker.recipe, worker.group.rank == worker.source
+    if step == recipe.init_step:  # the model has its weights already
+        state = {name: tensor for name, tensor in state.items() if is_kept_by_tensorflow(name)}
+    saved, likes = Tensors(), worker.holding.wholes(state)
+    if reads and path:
         saved = read_tensors(path)
-        for name, tensor in state.items():
-            if name not in saved or saved[name].shape != tensor.shape:
-                raise changed_model(path, f"It has no {name} of shape {tuple(tensor.shape)}.")
-            tensor.copy_(saved[name])
-    elif worker.group.rank == worker.source:
-        take_over_state(worker.model, state, Path(worker.recipe.init), worker.recipe.init_step)
-    worker.group.broadcast(state.values(), worker.source)
+        for name, like in likes.items():
+            if name not in saved or saved[name].shape != like.shape:
+                raise changed_model(path, f"It has no {name} of shape {tuple(like.shape)}.")
+    elif reads:
+        saved = tensorflow_state(worker.model, likes, Path(recipe.init), step)
+    worker.holding.fill(state, saved.__getitem__, worker.source)
 
 
 def _choose_source(

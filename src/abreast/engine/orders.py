@@ -101,6 +101,10 @@ class BeginTrials(Order[None]):
     images: int  # of the first that will be timed
 
 
+class Trial(Order[Answer]):
+    """These come after `BeginTrials`."""
+
+
 @dataclass(frozen=True)
 class StepTimes:
     """One replica's seconds in each step of a trial."""
@@ -112,7 +116,7 @@ class StepTimes:
 
 
 @dataclass(frozen=True)
-class TimeSteps(Order[StepTimes]):
+class TimeSteps(Trial[StepTimes]):
     """Steps that change no weight, with one slice of `images` real images for each replica."""
 
     plan: Plan
@@ -120,7 +124,15 @@ class TimeSteps(Order[StepTimes]):
 
 
 @dataclass(frozen=True)
-class Compare(Order[tuple[float, float]]):
+class TimeBlocks(Trial[list[float]]):
+    """The seconds that each takes for a slice, forward and backward."""
+
+    plan: Plan
+    blocks: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class Compare(Trial[tuple[float, float]]):
     """The relative errors of one plan's outputs and gradient, with another's taken as the truth."""
 
     plan: Plan
@@ -129,7 +141,7 @@ class Compare(Order[tuple[float, float]]):
 
 
 @dataclass(frozen=True)
-class TimeInput(Order[tuple[Loading, float]]):
+class TimeInput(Trial[tuple[Loading, float]]):
     """What one image costs to load at first, and its seconds once it is cached."""
 
 
@@ -142,6 +154,7 @@ class Trained:
     scored: Scored | None
     accounted: Accounted
     spans: list[Span]
+    memory: int = 0  # the most that it has taken beyond an idle replica's
 
 
 @dataclass(frozen=True)

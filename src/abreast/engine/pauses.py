@@ -39,7 +39,7 @@ class Pauses:
             [-math.inf, 0, 0, 0], dtype=torch.float64
         )
         # Part of the state, so that early stopping ends on the same weights however often it is resumed.
-        self._best_weights = host_copy(worker.model.state_dict()) if worker.recipe.patience else {}
+        self._best_weights = host_copy(worker.holding.weights()) if worker.recipe.patience else {}
 
     def state(self) -> Tensors:
         own = {"standing": self._standing} | filed_under("best", self._best_weights)
@@ -107,7 +107,7 @@ class Pauses:
 
     def finish(self, done: int) -> Scored | None:
         """Saved first, so that nothing that goes wrong in scoring can cost the weights."""
-        model = self._worker.model
+        holding = self._worker.holding
         with self._watch.account("last_save"):
             self._save(Saved(done))
         with self._watch.account("last_eval"):
@@ -115,14 +115,16 @@ class Pauses:
         with self._stepper.average.in_place():
             if self._best_weights and self._best_step:
                 self._note(f"The model is that of step {int(self._best_step):,}, which scored best.")
-                model.load_state_dict(self._best_weights)
+                _overwrite(holding.weights(), self._best_weights)
                 scored = None
             with self._watch.account("last_eval"):
                 scored = scored or self._scorer.score(done)
             with self._watch.account("last_save"):
                 self.close()
+                weights = holding.stream(holding.weights())
                 if self._run:
-                    save_weights(model.state_dict(), self._run / WEIGHTS)
+                    save_weights(weights, self._run / WEIGHTS)
+                weights.drain()
                 self._worker.group.meet()
         return scored
 
@@ -139,7 +141,12 @@ class Pauses:
             return
         self._saved_step = saved.step
         self._journal.read_losses(up_to=saved.step)
-        if self._saver:
+        if self._worker.plan.frugal:
+            state = self._worker.holding.stream(self.state())
+            if self._saver:
+                self._saver.save_in_place(saved, state)
+            state.drain()
+        elif self._saver:
             self._saver.save(saved, self.state)
         self._worker.group.meet()
 
@@ -156,14 +163,22 @@ class Pauses:
                 return scored
             self._standing.copy_(torch.tensor([value, done, done, 0], dtype=torch.float64))
             if self._best_weights:
-                self._best_weights = host_copy(self._worker.model.state_dict())
-        if self._saver and done != self._saved_step:
+                _overwrite(self._best_weights, self._worker.holding.weights())
+        if self._worker.plan.frugal:
+            self._save(Saved(done))
+        elif self._saver and done != self._saved_step:
             self._saver.hold(Saved(done), self.state)
         return scored
 
     def _note(self, text: str) -> None:
         if self._worker.group.speaks:
             self._worker.tell(Note(text))
+
+
+@torch.no_grad()
+def _overwrite(targets: Tensors, sources: Tensors) -> None:
+    for name, target in targets.items():
+        target.copy_(sources[name])
 
 
 def _scoring_period(worker: Worker) -> int:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from abreast.data.loader import Batch, Loader
+from abreast.engine.block_times import time_blocks
 from abreast.engine.feed import on_device
 from abreast.engine.group import Group
-from abreast.engine.orders import Compare, StepTimes, TimeInput, TimeSteps
+from abreast.engine.orders import Compare, StepTimes, TimeBlocks, TimeInput, TimeSteps, Trial
 from abreast.engine.randomness import PortableDraws, seed_everything
 from abreast.engine.replay import launcher_for
 from abreast.engine.step import FIRST_SCALE, Stepper
@@ -38,11 +39,14 @@ class Prover:
         self._results = functools.lru_cache(maxsize=3)(self._compute)
         self._batch(images)
 
-    def obey(self, order: TimeSteps | Compare | TimeInput, group: Group) -> Any:
+    def obey(self, order: Trial[Any], group: Group) -> Any:
         self._group = group
         match order:
             case TimeSteps(plan, images):
                 return self._time_steps(plan, images)
+            case TimeBlocks(plan, blocks):
+                self._worker.follow(plan, group)
+                return time_blocks(self._worker, blocks, self._batch(self._recipe.slice_size))
             case Compare(plan, truth, images):
                 return self._compare(plan, truth, images)
             case TimeInput():

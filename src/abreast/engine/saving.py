@@ -6,19 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
-
 from abreast.engine.worker import Worker
 from abreast.events import Note, Saved
-from abreast.models.weights import Tensors, host_copy, taken_from
+from abreast.models.weights import NotANumberError, Stream, Tensors, host_copy
 from abreast.runs.checkpoints import write_checkpoint
 
 # Without --save-every: so many times what a save costs, within these bounds in seconds.
 PERIOD_IN_COSTS = 150
 PERIOD_BOUNDS = (5.0, 600.0)
 
-_Copy = tuple[Saved, Tensors]
+_Copy = tuple[Saved, Stream]
 
 
 class Saver:
@@ -39,14 +36,21 @@ class Saver:
     def save(self, saved: Saved, state: Callable[[], Tensors]) -> None:
         self._wait()
         self._saved_at = time.monotonic()
-        copies = [*filter(None, [self._held]), (saved, host_copy(state()))]
+        copies = [*filter(None, [self._held]), (saved, Stream(host_copy(state())))]
         self._held = None
         self._writing = self._thread.submit(self._write, copies, time.monotonic() - self._saved_at)
+
+    def save_in_place(self, saved: Saved, state: Stream) -> None:
+        """Where there is no memory for a copy. The training waits."""
+        began = time.monotonic()
+        self._write([(saved, state)], 0.0)
+        self._saved_at = time.monotonic()
+        self._set_period(self._saved_at - began)
 
     def hold(self, saved: Saved, state: Callable[[], Tensors]) -> None:
         """The best so far. It is written with the next checkpoint, unless a better one comes first."""
         self._held = None
-        self._held = saved, host_copy(state())
+        self._held = saved, Stream(host_copy(state()))
 
     def finish(self) -> str:
         """Waits until all is on disk. Returns why the last checkpoint is not, if it is not."""
@@ -63,23 +67,22 @@ class Saver:
     def _write(self, copies: list[_Copy], seconds: float) -> None:
         began = time.thread_time()
         for saved, state in copies:
-            if any(
-                math.isnan(tensor.sum()) for tensor in taken_from("model", state).values() if tensor.ndim > 1
-            ):
-                continue  # it must not push a good one out
             try:
                 with write_checkpoint(self._run, saved.step) as (path, header):
-                    safetensors.torch.save_file(state, path, header)
-            except (OSError, safetensors.SafetensorError) as error:
-                self._fail(
-                    f"Cannot save step {saved.step:,} in {self._run}: {getattr(error, 'strerror', error)}."
-                )
+                    state.write(path, header, must_be_numbers="model/")
+            except NotANumberError:
+                continue  # it must not push a good one out
+            except OSError as error:
+                self._fail(f"Cannot save step {saved.step:,} in {self._run}: {error.strerror}.")
                 return
             self._failure = ""
             self._worker.group.pulse.beat()
             self._worker.tell(saved)
         if not self._worker.plan.on_gpus:  # this thread has taken its time from the training's cores
             seconds += time.thread_time() - began
+        self._set_period(seconds)
+
+    def _set_period(self, seconds: float) -> None:
         if self._seconds is None:
             self._period = min(max(PERIOD_IN_COSTS * seconds, PERIOD_BOUNDS[0]), PERIOD_BOUNDS[1])
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from abreast.data.draws import Ints
 from abreast.engine.feed import on_device, staged
 from abreast.engine.orders import Score
 from abreast.engine.worker import Worker
 from abreast.events import Scored
+from abreast.models.freeze import evaluating
 from abreast.models.weights import load_weights
 from abreast.runs.logs import TensorBoardLog
 
@@ -46,10 +47,15 @@ class Scorer:
         return answers
 
     def _outputs(self) -> Iterator[tuple[Any, _Chunk]]:
-        with _evaluating(self._worker.model), torch.no_grad():
+        worker = self._worker
+        turns = -(-len(worker.dataset.val.array) // (worker.recipe.scoring_chunk * worker.group.size))
+        with evaluating(worker.model), torch.no_grad():
             for chunk in self._features or self._head_inputs():
-                self._worker.group.pulse.enter("eval")
-                yield self._worker.head(chunk[0]), chunk
+                worker.group.pulse.enter("eval")
+                turns -= 1
+                yield worker.head(chunk[0]), chunk
+        for _ in range(turns * worker.plan.sharded):
+            worker.pass_idly()
 
     def _head_inputs(self) -> Iterator[_Chunk]:
         """A frozen backbone's answers never change, so they are kept if there is room."""
@@ -77,15 +83,3 @@ def score_saved(worker: Worker, order: Score) -> Scored | None:
         with contextlib.closing(TensorBoardLog(order.board)) as board:
             board(scored)
     return scored
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """`model.train()` afterwards would thaw the frozen layers."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training

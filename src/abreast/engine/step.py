@@ -38,7 +38,7 @@ class Stepper:
 
     def state(self) -> Tensors:
         """All that the next step depends on, as the live tensors. It does not depend on the plan."""
-        state = filed_under("model", self._worker.model.state_dict())
+        state = filed_under("model", self._worker.holding.weights())
         state |= filed_under("average", self.average.averages)
         for slot, flat in self._exchange.slots.items():
             state |= filed_under(f"optimizer/{slot}", self._sums.packing.views(flat))
@@ -63,7 +63,7 @@ class Stepper:
             return 0.0
         with self._watch.account("update"):
             norms = torch.stack(torch._foreach_norm([*self._exchange.decaying.values()]))
-            return norms.square().sum() * (recipe.weight_decay / 2)
+            return self._exchange.over_shards(norms.square().sum()) * (recipe.weight_decay / 2)
 
     def step(
         self,
@@ -81,7 +81,10 @@ class Stepper:
             if turn < len(mine):
                 if turn == len(mine) - 1 and not self._worker.plan.graphs:  # a replay calls no hooks
                     exchange.before_last_slice()
-                self._add_slice(step, mine[turn], forward, *next(inputs))
+                latest = next(inputs)
+                self._add_slice(step, mine[turn], forward, *latest)
+            elif self._worker.plan.sharded:  # the others need its rows, so it goes along
+                self._add_slice(step, mine[-1], forward, *latest, counts=False)
             if exchange.meets_each_turn:
                 with watch.account("peers"):
                     exchange.after_turn(turn)
@@ -94,10 +97,12 @@ class Stepper:
                 self._worker.group.broadcast(self._sums.counters(), shares.index(max(shares)))
         return self._sums.loss
 
-    def _add_slice(self, step: int, number: int, forward: Forward, inputs: Tensor, targets: Tensor) -> None:
+    def _add_slice(
+        self, step: int, number: int, forward: Forward, inputs: Tensor, targets: Tensor, counts: bool = True
+    ) -> None:
         worker, recipe = self._worker, self._worker.recipe
-        seed, weight = slice_seed(recipe.seed, step, number), len(inputs) / recipe.batch_size
-        statistics_weight = weight if recipe.statistics == "mean" else float(number == 0)
+        seed, weight = slice_seed(recipe.seed, step, number), counts * len(inputs) / recipe.batch_size
+        statistics_weight = weight if recipe.statistics == "mean" else float(counts and number == 0)
 
         def add(inputs: Tensor, targets: Tensor) -> None:
             self._sums.begin_slice()

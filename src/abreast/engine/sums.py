@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from abreast.engine.holding import Holding
+
 _ALIGNMENT = 16  # elements; vectorised kernels round differently from an unaligned start
 
 
@@ -30,9 +32,10 @@ class Packing:
 
 
 class Sums:
-    def __init__(self, model: nn.Module, allocate: Callable[[int], Tensor]) -> None:
+    def __init__(self, model: nn.Module, holding: Holding, allocate: Callable[[int], Tensor]) -> None:
         # Last layer first, which is the order in which the backward pass finishes them.
-        self.parameters = {name: p for name, p in reversed([*model.named_parameters()]) if p.requires_grad}
+        trained = {name: p for name, p in reversed([*model.named_parameters()]) if p.requires_grad}
+        self.parameters = {name: holding.own(parameter) for name, parameter in trained.items()}
         self._floats, self._counters = _running_buffers(model)
         self._floats_before = [tensor.clone() for tensor in _now(self._floats)]
         self._counters_before = [tensor.clone() for tensor in _now(self._counters)]
@@ -42,7 +45,7 @@ class Sums:
         self.flat = allocate(self.packing.size + statistics.size + 1)
         self.gradients, self.tail = self.flat.tensor_split([self.packing.size])
         for name, view in self.packing.views(self.gradients).items():
-            self.parameters[name].grad = view
+            holding.give_gradient(trained[name], view)
         self._changes = list(statistics.views(self.tail).values())
         self.loss = self.tail[-1]
 

@@ -13,15 +13,17 @@ from abreast.data.loader import Loader
 from abreast.engine.backend import Backend
 from abreast.engine.cuda import CudaBackend
 from abreast.engine.group import Group
+from abreast.engine.holding import Holding
 from abreast.engine.orders import Work
-from abreast.engine.randomness import seed_everything
+from abreast.engine.randomness import PortableDraws, seed_everything
+from abreast.engine.recompute import recompute
 from abreast.events import Listener
-from abreast.hardware.process import keep_freed_memory, pin_to
+from abreast.hardware.process import keep_freed_memory, pin_to, return_freed_memory
 from abreast.models.backbone import Backbone, split_off_backbone
 from abreast.models.catalogue import build
 from abreast.models.describe import example_images
 from abreast.models.facts import ModelSpec
-from abreast.models.freeze import freeze
+from abreast.models.freeze import evaluating, freeze
 from abreast.models.start import AVERAGE, check_state, load_start
 from abreast.models.weights import load_weights
 from abreast.optim.optimizers import OPTIMIZERS
@@ -33,7 +35,10 @@ from abreast.tasks.task import Forward
 def take_seat(plan: Plan, rank: int) -> torch.device:
     seat = plan.seats[rank]
     pin_to(seat.cpus)
-    keep_freed_memory(plan.spare_bytes)
+    if plan.frugal and not plan.on_gpus:
+        return_freed_memory()
+    else:
+        keep_freed_memory(plan.spare_bytes)
     torch.set_num_threads(plan.threads)
     if plan.exact:
         torch.set_deterministic_debug_mode(
@@ -42,6 +47,10 @@ def take_seat(plan: Plan, rank: int) -> torch.device:
     if plan.on_gpus:
         torch.cuda.set_device(seat.device)
     return torch.device(seat.device)
+
+
+def backend_kind(plan: Plan) -> type[Backend]:
+    return CudaBackend if plan.on_gpus else Backend
 
 
 class Worker:
@@ -56,24 +65,33 @@ class Worker:
         self._loading = self.dataset, self.recipe, work.cache, tell, lambda: self.group.pulse.beat()
         self.loader = Loader(*self._loading)
         spec = ModelSpec.of(vars(self.recipe), self.dataset.outputs.width)
-        self.model = self._build(work, spec)
-        example = example_images(self.recipe.image_size).to(self.backend.device, self.backend.dtype)
+        home = torch.device("cpu") if self.plan.sharded else self.backend.device  # which may be too small
+        self.model = self._build(work, spec, home)
+        example = example_images(self.recipe.image_size).to(home, self.backend.dtype)
         freeze(self.model, spec, example)
         if self.recipe.init_step and self.group.leads and not (work.weights or work.source):
             slots = OPTIMIZERS[self.recipe.optimizer].slots + (AVERAGE,) * bool(self.recipe.ema)
             check_state(self.model, Path(self.recipe.init), slots)
-        if self.recipe.freeze == "backbone" and self.recipe.task != "detect":
-            backbone = backbone or split_off_backbone(self.model, example)
-        self.backbone = backbone
+        splits = self.recipe.freeze == "backbone" and self.recipe.task != "detect" and not self.plan.sharded
+        self.backbone = backbone = (backbone or split_off_backbone(self.model, example)) if splits else None
         self.head = backbone.head_of(self.model) if backbone else self.model
         if backbone:
             self.backend.place(backbone)
+        recompute(self.model, self.plan.recomputed, PortableDraws(self.backend))
+        self.holding = self._shard() if self.plan.sharded else Holding(self.model, group)
 
     def follow(self, plan: Plan, group: Group) -> None:
         """Another plan for the same device, in a trial."""
         self._sit(plan, group)
-        for module in filter(None, (self.model, self.backbone)):
-            self.backend.place(module)
+        if not plan.sharded:  # such a plan is tried only as it was prepared
+            for module in filter(None, (self.model, self.backbone)):
+                self.backend.place(module)
+
+    @torch.no_grad()
+    def pass_idly(self) -> None:
+        """Through a sharded model, because the other replicas need this one's rows."""
+        with evaluating(self.model):
+            self.model(example_images(self.recipe.image_size)[:1].to(self.backend.device, self.backend.dtype))
 
     def take_frames(self, supply: Supply) -> None:
         """Until now the renderer's first frames have stood in for the rest."""
@@ -95,16 +113,21 @@ class Worker:
 
     def _sit(self, plan: Plan, group: Group) -> None:
         self.plan, self.group = plan, group
-        self.backend = (CudaBackend if plan.on_gpus else Backend)(
-            take_seat(plan, group.rank), plan, self.recipe
-        )
+        self.backend = backend_kind(plan)(take_seat(plan, group.rank), plan, self.recipe)
 
-    def _build(self, work: Work, spec: ModelSpec) -> nn.Module:
+    def _shard(self) -> Holding:
+        from abreast.engine.sharding import Shards  # which takes a second
+
+        shards = Shards(self.model, self.group, self.plan.units, self.backend.device)
+        self.pass_idly()  # FSDP settles where the rows lie in its first pass
+        return shards
+
+    def _build(self, work: Work, spec: ModelSpec, home: torch.device) -> nn.Module:
         """The leader alone reads weights, and the others take its model whatever they drew themselves."""
         recipe, starts = self.recipe, self.group.leads and not (work.weights or work.source)
         seed_everything(self.backend, recipe.seed)
         model = build(dataclasses.replace(spec, pretrained=recipe.pretrained and starts)).module
-        self.backend.place(model)
+        self.backend.place(model, home)
         if starts and recipe.init:
             load_start(model, recipe, self.tell)
         if work.weights and self.group.rank == work.source:

@@ -1,14 +1,16 @@
-"""Settings of this process that make it compute faster. Each does nothing where the system lacks it."""
+"""This process's cores and memory. Each function does nothing where the system lacks it."""
 
 import contextlib
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 def pin_to(cpus: Sequence[int]) -> None:
@@ -28,3 +30,30 @@ def keep_freed_memory(most_bytes: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, min(most_bytes, 2**31 - 1))
+
+
+def return_freed_memory() -> None:
+    """The opposite: the process holds only what is in use, and pays for that in page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        for setting, value in ((_M_MMAP_MAX, 2**16), (_M_MMAP_THRESHOLD, 2**17), (_M_TRIM_THRESHOLD, 2**20)):
+            libc.mallopt(setting, value)
+
+
+def peak_memory() -> int:
+    """Without the pages of files, such as libraries and cached images, which the system can take back."""
+    try:
+        status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+        return 1024 * (int(status["VmHWM"]) - int(status["RssFile"]))
+    except (OSError, KeyError):
+        return 0
+
+
+def forget_peak() -> int:
+    """Returns the memory that is in use now."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()

@@ -8,7 +8,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.data.user_code import blame
 from abreast.errors import InputError
+from abreast.models.blocks import anatomy_of
 from abreast.models.catalogue import build
+from abreast.models.census import Census
 from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.models.freeze import freeze
 from abreast.models.winograd import suits_winograd
@@ -30,36 +32,24 @@ def describe(spec: ModelSpec) -> ModelFacts:
     tried = (
         (min(size[0], TRIED_SIDE), min(size[1], TRIED_SIDE)) if detects and customs["fit"] == "keep" else size
     )
-    example, growth = example_images(tried), [math.prod(size) / math.prod(tried)]
+    example, census = example_images(tried), Census(model, 2, math.prod(size) / math.prod(tried))
     box = {"boxes": torch.tensor([[1.0, 1.0, tried[1] - 1, tried[0] - 1]]), "labels": torch.tensor([1])}
     arguments = [[box, box]] * detects
     values_an_image: list[int] = []
-    operations: list[float] = []
-    kept: dict[int, float] = {}
 
     def watch_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         values_an_image.append(inputs[0][0, 0].numel())
-
-    def watch_layer(layer: nn.Conv2d | nn.Linear, _: object, output: Tensor) -> None:
-        # Two images, and two operations for each weight that an output has met. Backward is twice that.
-        operations.append(
-            growth[-1] * output.numel() * layer.weight[0].numel() * (3 if output.requires_grad else 1)
-        )
-
-    def watch_kept(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = growth[-1] * tensor.untyped_storage().nbytes()
-        return tensor.detach()
 
     try:
         freeze(model, spec, example)
         for module in model.modules():
             if isinstance(module, _BatchNorm) and module.training:
                 module.register_forward_pre_hook(watch_norm)
-            if isinstance(module, nn.Conv2d | nn.Linear):
-                module.register_forward_hook(watch_layer)
         if detects and hasattr(model, "roi_heads"):  # which take as many boxes from any image
-            model.get_submodule("roi_heads").register_forward_pre_hook(lambda *_: growth.append(1))
-        with torch.autograd.graph.saved_tensors_hooks(watch_kept, lambda tensor: tensor):
+            model.get_submodule("roi_heads").register_forward_pre_hook(
+                lambda *_: setattr(census, "growth", 1)
+            )
+        with census.watching():
             output = model(example, *arguments)
     except InputError:
         raise
@@ -86,14 +76,15 @@ def describe(spec: ModelSpec) -> ModelFacts:
         customs=customs | {"image_size": size},
         has_weights=has_weights,
         parameter_bytes=sum(weights.values()),
-        activation_bytes=round(sum(n for address, n in kept.items() if address not in weights) / 2),
+        activation_bytes=census.bytes_of([*census.kept]),
         live_norm=bool(values_an_image),
         needs_pairs=1 in values_an_image,
         trained_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad),
-        operations=round(sum(operations)),
+        operations=round(census.operations),
         detects=detects,
         takes_channels_last=_takes_channels_last(model, example, *arguments),
         suits_winograd=any(map(suits_winograd, model.modules())),
+        anatomy=anatomy_of(model, census),
     )
 
 

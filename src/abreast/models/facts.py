@@ -35,6 +35,34 @@ class ModelSpec:
 
 
 @dataclass(frozen=True)
+class Block:
+    """A part of a model that can be recomputed on its own: one module, or neighbours in a Sequential."""
+
+    modules: tuple[str, ...]
+    parameter_bytes: int
+    kept_bytes: int  # like the rest, for one image: what it keeps for the backward pass
+    inner_bytes: int  # of those, what is neither its input nor its output
+    spared_bytes: int  # that recomputing it would save
+    operations: int
+
+    @property
+    def name(self) -> str:
+        first, last = self.modules[0], self.modules[-1]
+        return first if first == last else f"{first}-{last.rpartition('.')[2]}"
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Where a model's memory goes."""
+
+    blocks: tuple[Block, ...] = ()
+    units: tuple[tuple[str, int], ...] = ()  # modules whose weights can be gathered apart, with their bytes
+    largest_parameter: int = 0
+    largest_output: int = 0  # of one image
+    has_scalars: bool = False  # among its parameters
+
+
+@dataclass(frozen=True)
 class ModelFacts:
     customs: Choices  # its own preprocessing, and other settings that it is known to want
     has_weights: bool
@@ -47,3 +75,4 @@ class ModelFacts:
     trained_bytes: int = 0
     operations: int = 0  # of one image in one step, counting convolutions and linear layers
     detects: bool = False  # then the shapes within a step depend on the images
+    anatomy: Anatomy = dataclasses.field(default_factory=Anatomy)

@@ -1,8 +1,10 @@
 """Freezing: no gradient, no weight decay, no dropout, and batch-norm statistics that stay as they are."""
 
+import contextlib
 import fnmatch
 import itertools
 import re
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +39,18 @@ def freeze(model: nn.Module, spec: ModelSpec, example: Tensor) -> None:
             module.training = False
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("Every parameter of the model is frozen, so there is nothing to train. Freeze less.")
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """`model.train()` afterwards would thaw the frozen layers."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def classifier_layers(model: nn.Module, example: Tensor) -> list[nn.Module]:

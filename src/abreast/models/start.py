@@ -65,21 +65,21 @@ def check_state(model: nn.Module, path: Path, slots: Sequence[str]) -> None:
 
 
 @torch.no_grad()
-def take_over_state(model: nn.Module, state: Tensors, path: Path, step: int) -> None:
-    """Fills a checkpoint's tensors with the optimizer's slots and the averages that TensorFlow had got to."""
-    checkpoint = open_checkpoint(path)
-    state["optimizer/updates"].fill_(step)
-    for entry, tensor in state.items():
-        match entry.split("/"):
-            case ["optimizer", slot, key]:
-                name = variable_name(model, key)
-            case ["average", key]:
-                name, slot = variable_name(model, key), AVERAGE
-            case _:
-                continue
-        if (saved := _read(checkpoint, name, f"/{slot}")) is None or saved.shape != tensor.shape:
+def is_kept_by_tensorflow(entry: str) -> bool:
+    """Of a checkpoint's entries, beside the weights."""
+    return entry.startswith(("optimizer/", "average/")) and entry != "optimizer/loss_scale"
+
+
+def tensorflow_state(model: nn.Module, likes: Tensors, path: Path, step: int) -> Tensors:
+    """The optimizer's slots and the averages that TensorFlow had got to."""
+    checkpoint, state = open_checkpoint(path), {"optimizer/updates": torch.tensor(step)}
+    for entry in sorted(likes.keys() - state.keys()):
+        kind, *slots, key = entry.split("/")
+        name, slot = variable_name(model, key), AVERAGE if kind == "average" else slots[0]
+        if (saved := _read(checkpoint, name, f"/{slot}")) is None or saved.shape != likes[entry].shape:
             raise _other_settings(path, f"{name}/{slot}")
-        tensor.copy_(saved)
+        state[entry] = saved
+    return state
 
 
 def _of_run(path: Path, averages: bool, tell: Listener) -> Callable[[str], Tensor | None]:

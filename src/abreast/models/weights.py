@@ -1,6 +1,8 @@
 """Weights on disk: safetensors, under the names of the plain model."""
 
-from collections.abc import Mapping
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import safetensors
@@ -15,7 +17,6 @@ Tensors = dict[str, Tensor]
 
 
 def host_copy(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Also unties tied weights: safetensors refuses those, and a strict load wants every name."""
     return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
@@ -32,13 +33,55 @@ def taken_from(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     }
 
 
-def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
-    copied = host_copy(weights)
-    if any(tensor.isnan().any() for tensor in copied.values()):
-        raise RunError("Training diverged: the weights are no longer numbers. Try a lower --lr, or --clip 1.")
+_TYPE_NAMES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
+    torch.bool: "BOOL", torch.complex64: "C64",
+}  # fmt: skip
+
+
+class NotANumberError(Exception):
+    """Such weights are not written."""
+
+
+class Stream:
+    """Tensors on their way to a file, one at a time. The safetensors library would want all at once."""
+
+    def __init__(self, likes: Mapping[str, Tensor], fetch: Callable[[str], Tensor] | None = None) -> None:
+        """Without `fetch`, the `likes` are the tensors themselves."""
+        # The widest types first, so that each tensor is aligned.
+        self._likes = dict(sorted(likes.items(), key=lambda item: (-item[1].itemsize, item[0])))
+        self._tensors: Iterator[Tensor] = map(fetch or likes.__getitem__, self._likes)
+
+    def write(self, path: Path, metadata: dict[str, str], must_be_numbers: str) -> None:
+        """Those whose names start with `must_be_numbers` are checked."""
+        header, end = dict[str, object](__metadata__=metadata), 0
+        for name, like in self._likes.items():
+            offsets = end, (end := end + like.numel() * like.itemsize)
+            header[name] = {"dtype": _TYPE_NAMES[like.dtype], "shape": like.shape, "data_offsets": offsets}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name, tensor in zip(self._likes, self._tensors, strict=True):
+                values = tensor.detach().cpu().contiguous().flatten()
+                if name.startswith(must_be_numbers) and values.sum().isnan() and values.isnan().any():
+                    raise NotANumberError
+                file.write(values.view(torch.uint8).numpy().data if len(values) else b"")
+
+    def drain(self) -> None:
+        """Where fetching needs all replicas, each must go on to the end, whether or not it writes."""
+        deque(self._tensors, maxlen=0)
+
+
+def save_weights(weights: Stream, path: Path) -> None:
     try:
         with replacing(path) as partial:
-            partial.write_bytes(safetensors.torch.save(copied))
+            weights.write(partial, {"format": "pt"}, "")
+    except NotANumberError:
+        raise RunError(
+            "Training diverged: the weights are no longer numbers. Try a lower --lr, or --clip 1."
+        ) from None
     except OSError as error:
         raise RunError(f"Cannot save {path}: {error.strerror}.") from None
 

@@ -67,8 +67,8 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
 def reseated(plan: Plan, pins: Pins, draft: Draft) -> Plan:
     """The same arithmetic on the replicas that `pins` asks for."""
     ruled = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
-    parts = ("seats", "threads", "loader_threads", "exchange", "spare_bytes")
-    return dataclasses.replace(plan, **{part: getattr(ruled, part) for part in parts})
+    parts = {part: getattr(ruled, part) for part in ("seats", "threads", "loader_threads", "exchange")}
+    return dataclasses.replace(plan, **parts)
 
 
 def choose_exchange(pins: Pins, on_gpus: bool, replicas: int) -> str:

@@ -14,6 +14,7 @@ class Retreat:
     how: str
     plan: Plan | None  # None asks for a new one
     recipe: Recipe
+    recomputes: bool = False
 
 
 class Setbacks:
@@ -25,7 +26,14 @@ class Setbacks:
         self._lost: set[int] = set()
 
     def after(
-        self, fault: ReplicaError, step: int, plan: Plan | None, recipe: Recipe, least_slice: int
+        self,
+        fault: ReplicaError,
+        step: int,
+        plan: Plan | None,
+        recipe: Recipe,
+        least_slice: int,
+        *,
+        can_recompute: bool = False,
     ) -> Retreat:
         """`step` is the last that was reached. A slice may shrink down to `least_slice`."""
         if step > self._furthest:
@@ -41,6 +49,8 @@ class Setbacks:
         if fault.kind == "memory":
             smaller = -(-recipe.batch_size // (2 * len(recipe.slices)))
             if not least_slice <= smaller < recipe.slice_size:
+                if can_recompute:
+                    return Retreat("All replicas start again, and recompute activations", None, recipe, True)
                 raise RunError(str(fault))
             how = f"All replicas start again with slices of {smaller}"
             return Retreat(how, None, dataclasses.replace(recipe, slice_size=smaller))
@@ -54,7 +64,13 @@ class Setbacks:
                 if "\n" not in str(first)
                 else str(first)
             )
-        if plan and plan.replicas > 1 and fault.kind == "lost" and fault.rank is not None:
+        if (
+            plan
+            and plan.replicas > 1
+            and not plan.sharded
+            and fault.kind == "lost"
+            and fault.rank is not None
+        ):
             if fault.rank in self._lost:
                 self._lost.clear()
                 return Retreat("The others take over its slices", _without(plan, fault.rank), recipe)

@@ -37,11 +37,6 @@ def slice_advice(
     recipe: Recipe, model: ModelFacts, devices: Devices, replicas_asked: int | None
 ) -> list[str]:
     advice = []
-    fit = _images_that_fit(model, devices)
-    if recipe.slice_size > fit:
-        advice.append(
-            f"A slice of {recipe.slice_size} images may not fit in memory; --slice-size {fit} should."
-        )
     slices, wanted = len(recipe.slices), replicas_asked or devices.count
     if slices < wanted:
         noun = "replica" if replicas_asked else devices.noun
@@ -73,7 +68,8 @@ def grown_batch(recipe: Recipe, slices: int) -> Choices:
 
 def _images_that_fit(model: ModelFacts, devices: Devices) -> int:
     # Weights, gradients, two optimizer moments and an average; then activations and working space.
-    room = 0.8 * devices.memory - 5 * model.parameter_bytes
+    state, memory = 5 * model.parameter_bytes, 0.8 * devices.memory
+    room = memory - (state if state < memory else state / devices.count)  # they would be sharded
     return max(2, int(room / (1.5 * max(1, model.activation_bytes))))
 
 

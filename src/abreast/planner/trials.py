@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import math
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +13,7 @@ from abreast.engine.team import Team
 from abreast.errors import ReplicaError
 from abreast.events import Listener, Working
 from abreast.ledger import Loading
-from abreast.plan import Plan
+from abreast.plan import Plan, balanced_shares, equal_shares, longest_share
 from abreast.planner.draft import Draft
 from abreast.planner.memory import Memory, Outcome
 from abreast.runs.records import revive
@@ -46,6 +48,11 @@ class InputCost:
     cached_seconds: float
 
 
+@dataclasses.dataclass(frozen=True)
+class _BlockTimes:
+    seconds: list[float]
+
+
 class TrialError(Exception):
     """This plan does not work here."""
 
@@ -59,8 +66,21 @@ class Trials(Protocol):
 
 
 class LiveTrials:
-    def __init__(self, team: Team, draft: Draft, work: orders.Work, memory: Memory, tell: Listener) -> None:
-        """A fault under `work`'s own plan, which is the plainest, is not the planner's to hide."""
+    def __init__(
+        self,
+        team: Team,
+        draft: Draft,
+        work: orders.Work,
+        memory: Memory,
+        tell: Listener,
+        *,
+        whole: bool = False,
+    ) -> None:
+        """A fault under `work`'s own plan, which is the plainest, is not the planner's to hide.
+
+        With `whole`, no trial makes do with a part of a slice.
+        """
+        self._whole = whole
         self._team, self._draft, self._work, self._memory, self._tell = team, draft, work, memory, tell
         self._prepared = False
         self._asked: dict[str, Outcome] = {}
@@ -97,10 +117,18 @@ class LiveTrials:
 
         return self._ask(f"input {self._memory.data} {bool(self._work.cache)}", plan, InputCost, measure)
 
+    def block_seconds(self, plan: Plan) -> list[float]:
+        def measure() -> _BlockTimes:
+            blocks = tuple(block.modules for block in self._draft.model.anatomy.blocks)
+            found = self._team.ask_all(orders.TimeBlocks(plan, blocks), self._tell)
+            return _BlockTimes(list(map(max, zip(*found, strict=True))))
+
+        return self._ask(f"blocks {_name(plan)}", plan, _BlockTimes, measure).seconds
+
     def _images(self, plan: Plan) -> int:
         """A whole slice where that is quick, or where it is compiled for the run to use."""
         size = self._draft.recipe.slice_size
-        if plan.on_gpus or plan.compile:
+        if plan.on_gpus or plan.compile or self._whole:
             return size
         quick = TRIAL_OPERATIONS * self._work.plan.threads / max(1, self._draft.model.operations)
         quick = max(quick, self._draft.images_to_load / self._work.plan.replicas / RUN_IN_TRIAL_STEPS)
@@ -149,5 +177,19 @@ class LiveTrials:
 def _name(plan: Plan) -> str:
     """The parts of a plan that a trial depends on."""
     devices = ",".join(seat.device for seat in plan.seats)
-    flags = (name for name in ("winograd", "compile", "graphs", "bf16_gradients") if getattr(plan, name))
+    switches = "winograd", "compile", "graphs", "bf16_gradients", "frugal"
+    flags = [name for name in switches if getattr(plan, name)]
+    flags += [f"recomputing {zlib.crc32(ascii(plan.recomputed).encode()):x}"] * bool(plan.recomputed)
     return "/".join([devices, str(plan.threads), plan.precision, plan.layout, plan.exchange, *flags])
+
+
+def run_seconds(draft: Draft, plan: Plan, timing: Timing, pooled: bool = False) -> list[float]:
+    """What the whole run would take, going by each step of a trial; if `pooled`, by each replica's."""
+    slices = len(draft.recipe.slices)
+    best = [min(paces) for paces in zip(*timing.paces, strict=True)]
+    shares = balanced_shares(slices, best) if plan.rebalance else equal_shares(slices, plan.replicas)
+    steps = [longest_share(shares, paces) for paces in timing.paces]
+    if pooled:
+        steps = [pace * math.ceil(slices / plan.replicas) for paces in timing.paces for pace in paces]
+    fixed = (min(timing.update) + min(timing.exchange)) * draft.recipe.steps
+    return [step * draft.images_to_load / slices + fixed for step in steps]

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from abreast.ledger import Loading
-from abreast.plan import Decision, Pins, Plan, balanced_shares, equal_shares, longest_share
+from abreast.plan import Decision, Pins, Plan
 from abreast.planner.costs import Feeding
 from abreast.planner.draft import Draft
 from abreast.planner.options import OPTIONS, Candidate
-from abreast.planner.trials import Timing, TrialError, Trials
+from abreast.planner.trials import TrialError, Trials, run_seconds
 
 SHORT_RUN_SECONDS = 9.0  # of trials. With building the model a second time, that is ten
 SHARE_OF_RUN = 0.035  # of its estimate, which small trial slices make too long: under 5% of the real one
@@ -118,7 +118,7 @@ class Tuner:
         for attempt in range(1, MOST_ATTEMPTS + 1):
             for plan, found in seconds.items():
                 before = self._trials.spent
-                found += self._run_seconds(plan, self._trials.time(plan, attempt - 1), pooled)
+                found += run_seconds(self._draft, plan, self._trials.time(plan, attempt - 1), pooled)
                 self._trial_seconds = min(self._trial_seconds, self._trials.spent - before or math.inf)
             gain = min(seconds[lacking]) / min(seconds[having])
             noise = math.hypot(*map(_uncertainty, seconds.values()))
@@ -178,18 +178,7 @@ class Tuner:
         return self._trials.spent + seconds <= budget
 
     def _typical_seconds(self, plan: Plan) -> float:
-        return min(self._run_seconds(plan, self._trials.time(plan)))
-
-    def _run_seconds(self, plan: Plan, timing: Timing, pooled: bool = False) -> list[float]:
-        """What the whole run would take, going by each step of a trial; if `pooled`, by each replica's."""
-        recipe, slices = self._draft.recipe, len(self._draft.recipe.slices)
-        best = [min(paces) for paces in zip(*timing.paces, strict=True)]
-        shares = balanced_shares(slices, best) if plan.rebalance else equal_shares(slices, plan.replicas)
-        steps = [longest_share(shares, paces) for paces in timing.paces]
-        if pooled:
-            steps = [pace * math.ceil(slices / plan.replicas) for paces in timing.paces for pace in paces]
-        fixed = (min(timing.update) + min(timing.exchange)) * recipe.steps
-        return [step * self._draft.images_to_load / slices + fixed for step in steps]
+        return min(run_seconds(self._draft, plan, self._trials.time(plan)))
 
 
 def _arithmetic(plan: Plan) -> set[str]:

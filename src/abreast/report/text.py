@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from abreast.data.live.desks import REPLAYABLE
 from abreast.diagnosis.finding import Finding, listed
 from abreast.events import Finished, Started
+from abreast.hardware.cards import gigabytes
 from abreast.ledger import Ledger
 from abreast.outputs import Outputs
 from abreast.plan import Decision, Plan
+from abreast.planner.arrangements import arrangement_text
 from abreast.report.scores import metric_table, metrics_text
 
 _MEANINGS = {
@@ -82,6 +84,7 @@ def opening_lines(started: Started) -> list[str]:
         f"plan    {plan_text(started.plan)}",
         *_decision_lines(started.decisions, started.planning_seconds),
         f"run     {started.run}" + f", from step {started.step:,}" * bool(started.step),
+        *str(started.placement or "").splitlines(),
     ]
 
 
@@ -106,6 +109,11 @@ def closing_lines(finished: Finished) -> list[str]:
         f"{speed_text(finished.images_per_second)}: loss {finished.loss:.3f}{scores}",
         *metric_table(finished.metrics),
         *ledger_lines(finished.ledger),
+        *(
+            [f"{finished.placement.step_text} A replica took up to {gigabytes(finished.memory)}."]
+            if finished.placement
+            else []
+        ),
         f"The model is in {finished.run}. `abreast why {finished.run}` says what would make it faster.",
     ]
 
@@ -166,7 +174,10 @@ def plan_text(plan: Plan) -> str:
         count(plan.renderers, "renderer"): plan.renderers,
         "images on the device": plan.resident,
         "exact": plan.exact,
-        f"{plan.exchange} exchange" + " in bf16" * plan.bf16_gradients: plan.replicas > 1 and not plan.exact,
+        f"{plan.exchange} exchange" + " in bf16" * plan.bf16_gradients: plan.replicas > 1
+        and not (plan.exact or plan.sharded),
+        arrangement_text(plan): plan.sharded or plan.recomputed,
+        f"about {gigabytes(plan.memory_need)} each": plan.frugal,
         f"scoring on {plan.scorer} meanwhile": plan.scorer,
     }
     return ", ".join(part for part, applies in parts.items() if applies)

@@ -47,7 +47,6 @@ def write_checkpoint(run: Path, step: int) -> Iterator[tuple[Path, dict[str, str
     partial = partial_name(folder / "step")
     try:
         yield partial, {"abreast_format": str(FORMAT), "step": str(step)}
-        partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
         flush_to_disk(partial)
         path = partial.replace(folder / f"step-{step:09}-{file_crc(partial)}.safetensors")
         flush_to_disk(folder)

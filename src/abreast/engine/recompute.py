@@ -1,0 +1,84 @@
+"""Blocks that keep only their inputs, and compute the rest again in the backward pass."""
+
+import contextlib
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from abreast.engine.randomness import PortableDraws
+
+_Memento = tuple[Any, Any, list[tuple[nn.Module, str, Tensor]]]
+
+
+def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], draws: PortableDraws) -> None:
+    """Only `forward` methods are replaced, so every weight keeps its name."""
+    runs: dict[str, dict[str, int]] = {}
+    for number, names in enumerate(blocks):
+        if len(names) == 1:
+            module = model.get_submodule(names[0])
+            module.forward = _recomputed(module.forward, [module], draws)  # type: ignore[method-assign]
+            continue
+        for parent, _, child in (name.rpartition(".") for name in names):
+            runs.setdefault(parent, {})[child] = number
+    for parent, members in runs.items():
+        sequence, steps = model.get_submodule(parent), list[Callable[..., Any]]()
+        numbered = [(members.get(name), layer) for name, layer in sequence.named_children()]
+        for run, children in itertools.groupby(numbered, lambda child: child[0]):
+            layers = [layer for _, layer in children]
+            steps += (
+                layers if run is None else [_recomputed(functools.partial(_in_turn, layers), layers, draws)]
+            )
+        sequence.forward = functools.partial(_in_turn, steps)  # type: ignore[method-assign]
+
+
+def _in_turn(steps: Sequence[Callable[..., Any]], value: Any) -> Any:
+    for step in steps:
+        value = step(value)
+    return value
+
+
+def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], draws: PortableDraws) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return work(*args, **kwargs)
+        contexts = contextlib.nullcontext(), _as_it_was(_memento(layers), draws)
+        return checkpoint(
+            functools.partial(work, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts
+        )
+
+    return forward
+
+
+@contextlib.contextmanager
+def _as_it_was(then: _Memento, draws: PortableDraws) -> Iterator[None]:
+    """The second pass draws what the first did, and running statistics move only once.
+
+    torch sees to its own generators.
+    """
+    now = random.getstate(), np.random.get_state(), [(m, name, getattr(m, name)) for m, name, _ in then[2]]
+    _go_to(then)
+    try:
+        with draws:
+            yield
+    finally:
+        _go_to(now)
+
+
+def _memento(layers: Sequence[nn.Module]) -> _Memento:
+    modules = (module for layer in layers for module in layer.modules() if module.training)
+    buffers = [(m, name, buffer.clone()) for m in modules for name, buffer in m.named_buffers(recurse=False)]
+    return random.getstate(), np.random.get_state(), buffers
+
+
+def _go_to(memento: _Memento) -> None:
+    random.setstate(memento[0])
+    np.random.set_state(memento[1])
+    for module, name, buffer in memento[2]:
+        setattr(module, name, buffer)

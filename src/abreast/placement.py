@@ -1,0 +1,68 @@
+"""What was put where, and what it costs. `abreast.place` and `--log-placement` both tell it this way."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Spot:
+    """An operation or a block, on its device."""
+
+    name: str
+    device: str
+    seconds: float  # forward and backward
+    memory: int  # bytes
+    note: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer:
+    what: str
+    source: str
+    destination: str
+    size: int  # bytes
+    seconds: float | None = None  # there and back, where that is measured
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Print it for a table."""
+
+    operations: tuple[Spot, ...]
+    transfers: tuple[Transfer, ...]
+    predicted_seconds: float  # of a step
+    measured_seconds: float | None = None
+    summary: str = ""
+
+    @property
+    def devices(self) -> dict[str, str]:
+        """Each operation's, by name."""
+        return {spot.name: spot.device for spot in self.operations}
+
+    def __str__(self) -> str:
+        rows = [(s.name, s.device, _time(s.seconds), _size(s.memory), s.note) for s in self.operations]
+        lines = _table(("operation", "device", "time", "memory", ""), rows)
+        if self.transfers:
+            rows = [
+                (t.what, f"{t.source} -> {t.destination}", _time(t.seconds), _size(t.size), "")
+                for t in self.transfers
+            ]
+            lines += _table(("transfer", "", "", "", ""), rows)
+        return "\n".join(filter(None, [*lines, self.summary, self.step_text]))
+
+    @property
+    def step_text(self) -> str:
+        measured = f", measured {_time(self.measured_seconds)}" if self.measured_seconds else ""
+        return f"A step: predicted {_time(self.predicted_seconds)}{measured}."
+
+
+def _table(head: tuple[str, ...], rows: list[tuple[str, str, str, str, str]]) -> list[str]:
+    name, device = (max(len(row[column]) for row in (head, *rows)) for column in (0, 1))
+    return [f"{a:<{name}}  {b:<{device}}  {c:>10}  {d:>9}  {e}".rstrip() for a, b, c, d, e in (head, *rows)]
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else f"{1000 * seconds:,.{2 if seconds < 0.1 else 0}f} ms"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MB" if size >= 2**16 else f"{size:,} B"

@@ -1,0 +1,124 @@
+"""Recomputed activations and sharded weights change the memory that a run takes, and nothing else."""
+
+import contextlib
+import re
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import abreast, answer, events, notes, refusal, train, train_arguments
+from test_one_result import EVERYTHING, assert_close
+from test_survival import cut_short
+
+from abreast.runs.folder import open_run
+
+MB = 2**20
+NOISY = f"{EVERYTHING} --model nets:stacked --precision fp64 --save-every 2 --keep 9 --patience 3"
+
+
+def plan_of(run):
+    return open_run(Path(run)).plan()
+
+
+@pytest.fixture(scope="module")
+def whole(colours, tmp_path_factory):
+    return train(colours, tmp_path_factory.mktemp("whole") / "run", f"{NOISY} --replicas 1")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--recompute --replicas 2",
+        "--shard --recompute --replicas 3",
+        pytest.param("--recompute --replicas 1 --devices cuda", marks=pytest.mark.gpu),
+        pytest.param("--shard --recompute --replicas 2 --devices cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_an_arrangement_changes_no_number(colours, whole, flags):
+    result = train(colours, "run", f"{NOISY} {flags}")
+    assert (plan_of("run").sharded, len(plan_of("run").recomputed) > 1) == ("--shard" in flags, True)
+    assert_close("run", whole["run"], 1e-6 if "cuda" in flags else 1e-10)
+    assert result["metrics"] == whole["metrics"]
+    assert result["loss"] == pytest.approx(whole["loss"])
+
+
+def test_a_checkpoint_moves_between_arrangements(whole):
+    cut_short(whole["run"], "sharded", 2)
+    answer("resume", "sharded", "--devices", "cpu", "--shard", "--replicas", 2, "--no-tune")
+    cut_short("sharded", "again", 4)
+    answer("resume", "again", "--devices", "cpu", "--replicas", 1, "--no-tune")
+    assert (plan_of("sharded").sharded, plan_of("again").sharded) == (True, False)
+    assert_close("again", whole["run"], 1e-10)
+
+
+def most_memory(command):
+    """Of any replica, seen from outside: all that is not a file's."""
+    most = 0
+    while command.process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):
+            for replica in command.process.children():
+                sizes = re.findall(
+                    r"Rss(?:Anon|Shmem):\s+(\d+)", Path(f"/proc/{replica.pid}/status").read_text()
+                )
+                most = max(most, 1024 * sum(map(int, sizes)))
+        time.sleep(0.002)
+    command.ends_with(0)
+    return most
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize(
+    ("model", "sharded"),
+    [("heavy --image-size 8 --batch-size 8", True), ("deep --image-size 128 --batch-size 32", False)],
+)
+def test_what_needs_half_as_much_again_trains_under_the_limit(colours, background, model, sharded):
+    flags = f"--model nets:{model} --steps 3 --replicas 2 --precision fp32 --eval-every 2 --save-every 2"
+
+    def run(name, more):
+        return most_memory(background(*train_arguments(colours, name, f"{flags} {more}")))
+
+    idle = run("idle", "--model nets:plain --image-size 8 --recompute --shard")
+    need = run("free", "") - idle
+    limit = min(need, plan_of("free").memory_need) / 1.5  # the reckoning leaves out what is merely convenient
+    assert run("limited", f"--memory-limit {limit // MB}MB") - idle < limit
+    assert (plan_of("limited").sharded, bool(plan_of("limited").recomputed)) == (sharded, not sharded)
+    assert events("limited", "finished")[0]["memory"] < limit
+    assert Path("limited/recipe.toml").read_text() == Path("free/recipe.toml").read_text()
+    assert_close("limited", "free", 2e-4)
+
+
+def test_what_cannot_fit_is_refused_with_a_remedy_that_works(colours):
+    flags = "--model nets:deep --image-size 96 --batch-size 32 --slice-size 32 --steps 1 --memory-limit 120MB"
+    message = refusal(*train_arguments(colours, "run", flags))
+    assert re.search(r"\d+ MB is missing.*not sharded: there is only one replica", message)
+    assert not Path("run/run.json").exists()
+    train(colours, "run", flags + " " + re.search(r"--slice-size \d+", message)[0])
+    assert "more than was reckoned" not in notes("run")
+
+
+def test_where_both_ways_fit_a_trial_chooses_and_the_log_shows_each_block(colours):
+    flags = "--model nets:balanced --image-size 64 --batch-size 32 --steps 4 --replicas 2 --precision fp32"
+    said = abreast(
+        *train_arguments(colours, "run", f"{flags} --memory-limit 290MB --tune --log-placement")
+    ).stderr
+    (loser,) = plan_of("run").decisions
+    assert (loser.reason, loser.gain <= 1) == ("slower", True)
+    assert ("sharded" in loser.option) != plan_of("run").sharded
+    placement = events("run", "finished")[0]["placement"]
+    blocks = {spot["name"]: spot for spot in placement["operations"]}
+    assert all(blocks[str(number)]["seconds"] > 0 < blocks[str(number)]["memory"] for number in range(1, 7))
+    assert re.search(r"^3 +cpu +[\d.,]+ ms +[\d.]+ MB", said, re.MULTILINE)
+    assert re.search(r"^gradients +the others -> each replica +[\d.]+ MB", said, re.MULTILINE)
+    assert re.search(r"A step: predicted [\d.,]+ ms, measured [\d.,]+ ms", said)
+
+
+@pytest.mark.gpu
+def test_a_gpu_keeps_under_the_limit(colours):
+    flags = "--model resnet50 --no-pretrained --batch-size 64 --steps 4 --devices cuda --replicas 1"
+    free = train(colours, "free", flags)
+    limit = min(free["memory"], plan_of("free").memory_need) // 2
+    assert train(colours, "limited", f"{flags} --memory-limit {limit}")["memory"] <= limit
+    assert plan_of("limited").recomputed
+    assert not notes("limited")
