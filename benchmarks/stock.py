@@ -53,7 +53,7 @@ def main() -> None:
     layout = torch.channels_last if args.tuned else torch.contiguous_format
     images = datasets.ImageFolder(args.data, augmentation(args.model))
     # A small data set is passed over many times in an epoch, or the workers would run dry at each end.
-    passes = -(-args.steps * args.batch_size // len(images)) if args.tuned else 1
+    passes = -(-args.steps * args.batch_size // len(images)) if cuda else 1
     stream = ConcatDataset([images] * passes)
     loader = DataLoader(
         stream,

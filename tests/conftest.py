@@ -7,6 +7,17 @@ import torch
 from helpers import Background, colour_folder, train
 from listing import Listing
 
+from abreast.hardware.machine import this_machine
+
+
+def pytest_configure():
+    """With `-n`, each worker gets cores of its own if there are two for each. Or every run would take all."""
+    cores, workers = this_machine().cores, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if workers > 1 and (each := len(cores) // workers) >= 2 and hasattr(os, "sched_setaffinity"):
+        first = each * int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+        os.sched_setaffinity(0, [cpu for core in cores[first : first + each] for cpu in core])
+        torch.set_num_threads(each)
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

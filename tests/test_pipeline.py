@@ -33,7 +33,8 @@ from PIL import Image
 from recipes import recipe
 
 from abreast.data import loader as loader_module
-from abreast.data.cache import Demand, share_cache
+from abreast.data.ahead import map_ahead
+from abreast.data.cache import Demand, ImageCache, share_cache
 from abreast.data.dataset import for_predicting
 from abreast.data.loader import Loader
 from abreast.data.resident import ResidentImages
@@ -296,3 +297,10 @@ def test_where_anonymous_memory_is_refused_a_file_stands_in(monkeypatch):
     path = Path(shared.path)
     del shared
     assert not path.exists()
+
+
+def test_threads_that_decode_at_once_all_add_to_the_cache(tmp_path):
+    share = share_cache(400, Demand(0, ""), 10**9, print, tmp_path)
+    cache, pixels = ImageCache(share), np.zeros((200, 200, 3), np.uint8)
+    list(map_ahead(lambda row: cache.find_or_add(row, b"%d" % row, b"", lambda: pixels), range(400), 8))
+    assert all(cache.get(row) is not None for row in range(400))

@@ -128,7 +128,7 @@ def test_it_trains_like_the_original(devices):
 @pytest.mark.parametrize("devices", PAIRS)
 @pytest.mark.parametrize(("name", "second"), [("resnet10t", "layer[24]"), ("test_vit", "blocks.[135]")])
 def test_real_networks(name, second, devices):
-    size = {"img_size": 32} if "vit" in name else {}
+    size = {"img_size": 32, "dynamic_img_size": False} if "vit" in name else {}
     module, pins = timm.create_model(name, num_classes=3, **size), {"*": devices[0], second: devices[1]}
     placed = train_alike(module, torch.randn(4, 3, 32, 32), steps=2, devices=devices, pins=pins)
     assert len(placed.placement.transfers) >= 3

@@ -132,6 +132,7 @@ class Plan:
     winograd: bool = False
     compile: bool = False
     graphs: bool = False
+    searches_kernels: bool = False  # cuDNN times its own, rather than choosing by rule
     bf16_gradients: bool = False
     rebalance: bool = False
     paces: tuple[float, ...] = ()  # each replica's seconds an image, if known: the first shares follow them

@@ -17,7 +17,7 @@ from abreast.hardware.machine import Machine
 from abreast.hardware.membership import Membership
 from abreast.plan import Pins, Plan, Seat
 from abreast.planner.arrangements import arrangements, room_of
-from abreast.planner.choose import choose_exchange, choose_plan, with_resident_data
+from abreast.planner.choose import choose_exchange, choose_plan, with_kernel_search, with_resident_data
 from abreast.planner.draft import Draft
 from abreast.planner.rendering import with_renderers
 from abreast.planner.slicing import default_slice_size
@@ -129,7 +129,7 @@ def agree(
         for seat in (local if number == member.rank else other.plan).seats[: counts[number]]
     )
     plan = dataclasses.replace(
-        with_renderers(local, pins, draft),
+        with_renderers(with_kernel_search(local, draft), pins, draft),
         # A machine's renderers draw only its own slices, and must know beforehand which those are.
         rebalance=local.rebalance and not recipe.frames,
         seats=seats,

@@ -10,7 +10,13 @@ from abreast.errors import InputError, ReplicaError
 from abreast.events import Listener, Note
 from abreast.plan import Decision, Pins, Plan
 from abreast.planner.arrangements import arrangement_text, arrangements, room_of
-from abreast.planner.choose import against_graphs, choose_plan, with_resident_data, with_scorer
+from abreast.planner.choose import (
+    against_graphs,
+    choose_plan,
+    with_kernel_search,
+    with_resident_data,
+    with_scorer,
+)
 from abreast.planner.draft import Draft
 from abreast.planner.memory import Memory
 from abreast.planner.rendering import with_renderers
@@ -72,6 +78,7 @@ def _ruled_plans(pins: Pins, draft: Draft) -> list[Plan]:
     if pins.graphs and (reason := against_graphs(draft)):
         raise InputError(f"CUDA graphs cannot be used: {reason}. Leave out --graphs.")
     plan = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
+    plan = with_kernel_search(plan, draft)
     fitting = arrangements(plan, pins, draft, room_of(plan, pins, draft))
     return [_completed(arranged, pins, draft) for arranged in fitting]
 
@@ -111,6 +118,8 @@ def make_plan(
             team, dataclasses.replace(pins, precision=ruled.precision), draft, cache, tell, resumed
         )
     plan = dataclasses.replace(tuner.plan, compile=tuner.plan.compile or ruled.compile)
+    if tuner.host_keeps_up:  # and then augmenting costs the GPU nothing
+        pins = pins.over({"resident": False})
     return Planned(
         _completed(plan, pins, draft, tuner.images_per_second), tuple(tuner.decisions), trials.seconds
     )

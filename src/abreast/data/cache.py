@@ -141,18 +141,16 @@ class ImageCache:
 
     def _add(self, row: int, key: int, checksum: int, pixels: Pixels) -> None:
         with self._lock:
-            self._full = True  # until this write has gone well
             try:
-                if self._pixels.seek(0, os.SEEK_END) + pixels.nbytes > self._share.budget:
+                has_room = self._pixels.seek(0, os.SEEK_END) + pixels.nbytes <= self._share.budget
+                if has_room and self._pixels.write(pixels.data) == pixels.nbytes:
+                    place = (self._pixels.tell(), *pixels.shape[:2])
+                    self._catalogue.write(np.array((key, checksum, *place), np.int64).data)
+                    self._places[row] = place
                     return
-                if self._pixels.write(pixels.data) != pixels.nbytes:
-                    return
-                place = (self._pixels.tell(), *pixels.shape[:2])
-                self._catalogue.write(np.array((key, checksum, *place), np.int64).data)
             except OSError:  # a full disk costs speed, never the run
-                return
-            self._full = False
-        self._places[row] = place
+                pass
+            self._full = True
 
     def _view(self, end: int, height: int, width: int) -> Pixels | None:
         start, mapped = end - height * width * 3, self._map(end)

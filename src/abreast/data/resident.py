@@ -4,6 +4,7 @@ The host only picks samples and draws. Each function here does for a whole slice
 image at a time, down to the fixed-point weights of torch's uint8 resize.
 """
 
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -37,7 +38,8 @@ class ResidentImages:
                 self._upload(torch.from_numpy(np.concatenate([x.reshape(-1, 3) for x in images.values()])))
             )
         if parts:
-            self._pixels = torch.cat(parts)
+            # A row may be read as far as the widest image's, and so beyond the last image.
+            self._pixels = torch.cat([*parts, parts[0].new_zeros(self._places[:, 2].max(), 3)])
         return bool(parts)
 
     def augmented(self, samples: Ints, views: Ints) -> tuple[Tensor, Tensor]:
@@ -55,15 +57,19 @@ class ResidentImages:
         facts = np.column_stack([places, boxes, augment.mirrored(draws, recipe)])
         first, heights, widths, tops, lefts, tall, wide, mirror = self._upload(torch.from_numpy(facts)).T
 
-        down = tops[:, None] + torch.arange(boxes[:, 2].max(), device=tops.device)
-        across = lefts[:, None] + torch.arange(boxes[:, 3].max(), device=tops.device)
-        inside = _within(down, heights)[:, :, None] & _within(across, widths)[:, None]
-        wanted = (first[:, None] + down * widths[:, None])[:, :, None] + across[:, None]
-        pixels = self._pixels[wanted * inside] * inside[..., None]
-        if recipe.augment == "crop":
-            height, width = recipe.image_size
-            columns = _resize_rows(pixels.transpose(1, 2), wide, width, recipe.interpolation)
-            pixels = _resize_rows(columns.transpose(1, 2), tall, height, recipe.interpolation).to(torch.uint8)
+        most_rows, most_columns = boxes[:, 2:].max(0).tolist()
+        down = tops[:, None] + torch.arange(most_rows, device=tops.device)
+        starts = (first + lefts)[:, None] + down * widths[:, None]
+        if recipe.augment == "crop":  # what lies beyond a box gets no weight
+            lines = self._pixels.unfold(0, most_columns, 1)[starts * _within(down, heights)]
+            (height, width), how = recipe.image_size, recipe.interpolation
+            narrow = _levels(lines.flatten(1, 2).float() @ _weights(wide, most_columns, width, how).mT)
+            small = _levels(_weights(tall, most_rows, height, how) @ narrow.view(len(rows), most_rows, -1))
+            pixels = small.to(torch.uint8).unflatten(2, (3, width)).mT
+        else:
+            columns = torch.arange(most_columns, device=tops.device)
+            inside = _within(down, heights)[:, :, None] & _within(lefts[:, None] + columns, widths)[:, None]
+            pixels = self._pixels[(starts[:, :, None] + columns) * inside] * inside[..., None]
         pixels = torch.where(mirror.bool()[:, None, None, None], pixels.flip(2), pixels).contiguous()
         if recipe.jitter:
             pixels = augment.jittered(pixels, self._upload(loader.jitter_factors(samples, views)))
@@ -74,21 +80,27 @@ def _within(positions: Tensor, sides: Tensor) -> Tensor:
     return (positions >= 0) & (positions < sides[:, None])
 
 
-def _resize_rows(images: Tensor, lengths: Tensor, wanted: int, interpolation: str) -> Tensor:
-    """Each image's first `lengths` rows become `wanted` rows of whole levels, with antialiasing."""
-    sources = torch.arange(images.shape[1], device=images.device)
+def _levels(values: Tensor) -> Tensor:
+    return values.add_(0.5).floor_().clamp_(0, 255)
+
+
+def _weights(lengths: Tensor, longest: int, wanted: int, interpolation: str) -> Tensor:
+    """For each image, the matrix that makes `wanted` values of its `lengths`, with antialiasing."""
+    reach = math.ceil((1 if interpolation == "bilinear" else 2) * max(1, longest / wanted))
     scales = (lengths.double() / wanted)[:, None, None]
-    centres = (torch.arange(wanted, device=images.device)[:, None] + 0.5) * scales
+    centres = (torch.arange(wanted, device=lengths.device)[:, None] + 0.5) * scales
+    sources = centres.long() + torch.arange(-reach, reach + 1, device=lengths.device)
     far = ((sources + 0.5 - centres) / scales.clamp(min=1)).abs()
     if interpolation == "bilinear":
         weights = (1 - far).clamp(min=0)
     else:  # Keys' cubic with a = -0.5
         outer = torch.where(far < 2, ((2.5 - 0.5 * far) * far - 4) * far + 2, 0)
         weights = torch.where(far < 1, (1.5 * far - 2.5) * far * far + 1, outer)
-    weights *= sources < lengths[:, None, None]
+    weights *= (sources >= 0) & (sources < lengths[:, None, None])
     weights /= weights.sum(2, keepdim=True)
     # As many binary places as leave the largest weight within an int16.
     unit = (32767.5 / weights.amax((1, 2), keepdim=True)).log2().ceil().sub(1).exp2()
     fixed = ((weights.abs() * unit + 0.5).floor() * weights.sign() / unit).float()
-    resized = (fixed @ images.flatten(2).float()).add_(0.5).floor_().clamp_(0, 255)
-    return resized.view(len(images), wanted, *images.shape[2:])
+    return fixed.new_zeros(len(lengths), wanted, longest).scatter_add_(
+        2, sources.clamp(0, longest - 1), fixed
+    )

@@ -34,8 +34,7 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, plan: Plan, recipe: Recipe) -> None:
         if plan.exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        # Its search is made again for every new shape.
-        torch.backends.cudnn.benchmark = not plan.exact and recipe.fit != "keep"
+        torch.backends.cudnn.benchmark = plan.searches_kernels
         # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
         torch.backends.cudnn.allow_tf32 = False
         if plan.memory_limit:  # so that cuDNN picks kernels whose working space fits

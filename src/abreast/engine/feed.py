@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
@@ -25,6 +26,8 @@ Inputs = Generator[tuple[Tensor, Tensor], None, None]  # with their targets
 Source = Callable[[Iterable[Pick]], Inputs]
 
 PIXELS_AT_ONCE = 2**22  # on the device; fewer take less time to augment than to ask for
+# Seconds an image. One that loads faster is mostly Python's work, and threads only fight for its lock.
+WORTH_THREADS = 3e-4
 
 
 class Feed:
@@ -75,7 +78,7 @@ def _resident_images(worker: Worker) -> ResidentImages | None:
     backend, loader, rows = worker.backend, worker.loader, worker.dataset.train.array
     # Each replica starts elsewhere, and finds the rest in the cache when it gets there.
     chunks = np.array_split(
-        np.roll(rows, len(rows) * worker.group.rank // worker.group.size), len(rows) // 256 + 1
+        np.roll(rows, len(rows) * worker.group.rank // worker.group.size), len(rows) // 64 + 1
     )
 
     def load(chunk: Ints) -> dict[int, Pixels]:
@@ -83,7 +86,11 @@ def _resident_images(worker: Worker) -> ResidentImages | None:
             return {row: image for row in chunk.tolist() if (image := loader.training_image(row)) is not None}
 
     resident = ResidentImages(loader, worker.recipe, lambda tensor: backend.upload(backend.stage(tensor)))
-    return resident if resident.fill(_ahead(worker, load, chunks), worker.plan.spare_bytes) else None
+    began = time.perf_counter()
+    first, rest = load(chunks[0]), chunks[1:]
+    is_quick = time.perf_counter() - began < WORTH_THREADS * len(chunks[0])
+    loaded = itertools.chain([first], map(load, rest) if is_quick else ahead(worker, load, rest))
+    return resident if resident.fill(loaded, worker.plan.spare_bytes) else None
 
 
 def _from_device(
@@ -118,10 +125,10 @@ def staged(worker: Worker, load: Callable[[Job], Batch], jobs: Iterable[Job]) ->
         pixels, targets, rows = load(job)
         return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
 
-    return _ahead(worker, load_and_stage, jobs)
+    return ahead(worker, load_and_stage, jobs)
 
 
-def _ahead(
+def ahead(
     worker: Worker, work: Callable[[Job], Result], jobs: Iterable[Job]
 ) -> Generator[Result, None, None]:
     # Left alone, each loader thread would start a team of compute threads of its own.

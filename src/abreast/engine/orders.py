@@ -141,8 +141,8 @@ class Compare(Trial[tuple[float, float]]):
 
 
 @dataclass(frozen=True)
-class TimeInput(Trial[tuple[Loading, float]]):
-    """What one image costs to load at first, and its seconds once it is cached."""
+class TimeInput(Trial[tuple[Loading, float, float]]):
+    """What one image costs to load at first, and its seconds once it is cached: on one thread, and on all."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import time
+from collections import deque
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from abreast.data.loader import Batch, Loader
 from abreast.engine.block_times import time_blocks
-from abreast.engine.feed import on_device
+from abreast.engine.feed import on_device, staged
 from abreast.engine.group import Group
 from abreast.engine.orders import Compare, StepTimes, TimeBlocks, TimeInput, TimeSteps, Trial
 from abreast.engine.randomness import PortableDraws, seed_everything
@@ -100,7 +101,9 @@ class Prover:
     def _compute(self, plan: Plan, images: int) -> tuple[Tensor, Tensor]:
         """The outputs and the gradient. Random layers stay on, since no plan may change their draws."""
         worker = self._worker
-        worker.follow(plan, self._group)
+        worker.follow(
+            dataclasses.replace(plan, searches_kernels=plan.searches_kernels and plan.compile), self._group
+        )
         self._group.pulse.enter("startup")
         forward, draws, outputs = (
             worker.forward(),
@@ -140,7 +143,7 @@ class Prover:
         pixels, targets, rows = worker.loader.augmented(*worker.loader.pick(0, images))
         return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
 
-    def _time_input(self) -> tuple[Loading, float]:
+    def _time_input(self) -> tuple[Loading, float, float]:
         """On images from the end of the first epoch, which nothing has touched yet."""
         worker = self._worker
         uncached = Loader(worker.dataset, self._recipe, None, worker.tell, self._group.pulse.beat)
@@ -155,9 +158,21 @@ class Prover:
             began = time.perf_counter()
             worker.loader.augmented(*worker.loader.pick(start, end))
             seconds.append((time.perf_counter() - began) / (end - start))
-        return Loading(
-            **{name: cost / (end - start) for name, cost in vars(uncached.meter.read()).items()}
-        ), min(seconds)
+        first = Loading(**{name: cost / (end - start) for name, cost in vars(uncached.meter.read()).items()})
+        return first, min(seconds), self._supply_seconds(start, end) if worker.plan.on_gpus else 0.0
+
+    def _supply_seconds(self, start: int, end: int) -> float:
+        """For a cached image, with all loader threads at work."""
+        worker = self._worker
+        slices = [worker.loader.pick(start, min(end, start + self._recipe.slice_size))]
+        slices *= 2 * worker.plan.loader_threads + 1
+
+        def supply() -> float:
+            began = time.perf_counter()
+            deque(staged(worker, lambda job: worker.loader.augmented(*job), slices), maxlen=0)
+            return (time.perf_counter() - began) / sum(len(samples) for samples, _ in slices)
+
+        return min(supply(), supply())  # pinned memory is slow to come by at first
 
 
 def _relative_error(found: Tensor, true: Tensor) -> float:

@@ -16,7 +16,7 @@ from abreast.placement import Placement, Spot, Transfer
 from abreast.placing.children import recorded
 from abreast.placing.devices import Device, default_devices, device_named, named_devices
 from abreast.placing.placed import Dispatcher, Placed
-from abreast.placing.pricing import costs_of
+from abreast.placing.pricing import costs_of, with_round_trips
 from abreast.placing.program import Program, UntraceableError, tensors_in
 from abreast.placing.reading import Reader
 from abreast.placing.rehearsal import Conduct, backward_from, rehearse, typical_seconds
@@ -64,6 +64,8 @@ def place(
         capacities = [min(device.free_memory(everywhere), limit) for device in everywhere]
         costs = costs_of(program, conducts, everywhere, pinned, capacities)
         home = next((tensor.device for tensor in tensors_in(inputs)), torch.device("cpu"))
+        if not reader:
+            costs = with_round_trips(costs, next((n for n, d in enumerate(together) if d.home == home), None))
         timed = {}
         for found in _contenders(costs, len(together)):
             dispatcher = _dispatcher(
@@ -145,7 +147,8 @@ def _read(
         None,
         program,
         conducts,
-        f" It is placed by its children, which run in turn. It cannot be traced: {reason}.",
+        " It is placed by its children, which run in turn; their times include transfers. It cannot be "
+        f"traced: {reason}.",
     )
 
 

@@ -1,5 +1,6 @@
 """From what a rehearsal has seen to the costs that are scheduled."""
 
+import dataclasses
 import fnmatch
 import functools
 import math
@@ -99,3 +100,20 @@ def _link(first: Device, second: Device) -> Link:
     with torch.enable_grad():
         latency = hop(4)
         return Link(latency, max(0.0, hop(_LARGE) - latency) / _LARGE)
+
+
+def with_round_trips(costs: Costs, home: int | None) -> Costs:
+    """For a module that is placed by its children, each of whose results goes back to where it came from."""
+    if home is None:
+        return costs
+    operations = (
+        dataclasses.replace(
+            operation,
+            seconds=tuple(
+                seconds + 2 * link.seconds(operation.output_bytes)
+                for seconds, link in zip(operation.seconds, costs.links[home], strict=True)
+            ),
+        )
+        for operation in costs.operations
+    )
+    return dataclasses.replace(costs, operations=tuple(operations))

@@ -13,6 +13,7 @@ from abreast.planner.draft import Draft
 
 # Operations, counted as for training, that take about a second to score. Less does not repay a process.
 WORTH_SCORING_BESIDE = {"cpu": 3e11, "cuda": 3e13}
+WORTH_A_KERNEL_SEARCH = 3e16  # operations on each GPU: five minutes on the fastest
 
 
 def likely_replicas(pins: Pins, machine: Machine) -> int:
@@ -103,6 +104,13 @@ def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
         and training_bytes(recipe, draft.data) <= plan.spare_bytes
     )
     return dataclasses.replace(plan, resident=resident if pins.resident is None else pins.resident)
+
+
+def with_kernel_search(plan: Plan, draft: Draft) -> Plan:
+    """cuDNN's takes a quarter of a minute for ResNet-50, and is made again for every new shape."""
+    is_long = draft.images_to_load * draft.model.operations >= WORTH_A_KERNEL_SEARCH * plan.replicas
+    searches = plan.on_gpus and is_long and not plan.exact and draft.recipe.fit != "keep"
+    return dataclasses.replace(plan, searches_kernels=searches)
 
 
 def against_graphs(draft: Draft) -> str:

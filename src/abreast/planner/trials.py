@@ -46,6 +46,7 @@ class InputCost:
 
     first: Loading
     cached_seconds: float
+    supply_seconds: float = 0.0  # the same with all of a GPU's loader threads at work
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ MOST_ATTEMPTS = 3
 DRIFT = 0.1
 MOST_UNCERTAINTY = 0.04
 NO_TIME = "the run is too short to repay a trial"
+HOST_MARGIN = 1.3  # loader threads also take the interpreter from the thread that drives the GPU
 TOLERANCE = 10  # times the plain step's own error
 # The plain step may be closer than is usual. And one ReLU that rounds to the other side of zero moves a
 # whole gradient by a thousandth, so no less can be expected of the gradient.
@@ -37,6 +38,7 @@ class Tuner:
     def __init__(self, start: Plan, pins: Pins, draft: Draft, trials: Trials) -> None:
         self._pins, self._draft, self._trials = pins, draft, trials
         self.plan, self.decisions = start, list[Decision]()
+        self.host_keeps_up = False  # with a GPU, once the images are cached
         self._trial_seconds = 0.0  # what the next is expected to take
 
     def tune(self) -> None:
@@ -50,6 +52,9 @@ class Tuner:
                     self._record(decision, lost=_arithmetic(before) - _arithmetic(self.plan))
         if cost:
             self.decisions += self._tune_input(cost.first, cost.cached_seconds)
+            self.host_keeps_up = (
+                0 < HOST_MARGIN * cost.supply_seconds * self.images_per_second < self.plan.replicas
+            )
         if len({gpu.name for gpu in self._draft.devices.gpus}) > 1:  # like devices differ only by chance
             paces = zip(*self._trials.time(self.plan).paces, strict=True)
             self.plan = dataclasses.replace(self.plan, paces=tuple(map(min, paces)))

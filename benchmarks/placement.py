@@ -1,0 +1,129 @@
+"""Placing: two branches on two cores, the scheduler's quality and pace, and the memory that is reckoned."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from running import abreast as command
+from samples import sample_folder
+from scheduling import optimum, random_costs
+from torch import nn
+
+import abreast
+from abreast.placing.devices import default_devices
+from abreast.placing.pricing import costs_of
+from abreast.placing.reading import Reader
+from abreast.placing.schedule import schedule
+
+LEAST_GAIN, MOST_ERROR, MOST_EXCESS, MOST_SECONDS = 1.6, 0.2, 1.1, 10
+
+
+class Branches(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+
+        def branch():
+            blocks = (
+                (nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()) for _ in range(4)
+            )
+            layers = [layer for block in blocks for layer in block]
+            return nn.Sequential(nn.Conv2d(3, width, 3), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+        self.left, self.right, self.head = branch(), branch(), nn.Linear(2 * width, 10)
+
+    def forward(self, x):
+        return self.head(torch.cat([self.left(x), self.right(x)], 1))
+
+
+class Products(nn.Module):
+    def forward(self, a, b):
+        return a @ b + a @ b
+
+
+def branches():
+    """Timed by this loop's own clock, in turns."""
+    module, images = Branches(96), torch.randn(16, 3, 32, 32)
+    models = [abreast.place(module, images, cores) for cores in (["cpu:0"], ["cpu:0", "cpu:1"])]
+    times, gradients = [[], []], [None, None]
+    for _ in range(9):
+        for number, model in enumerate(models):
+            module.zero_grad()
+            began = time.perf_counter()
+            model(images).square().mean().backward()
+            times[number].append(time.perf_counter() - began)
+            gradients[number] = [parameter.grad for parameter in module.parameters()]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    one, two = map(statistics.median, times)
+    error = models[1].placement.predicted_seconds / two - 1
+    print(f"Two branches: {1000 * one:.0f} ms on one core, {1000 * two:.0f} on two, with the same gradients")
+    print(f"  {one / two:.2f} times as fast (target {LEAST_GAIN}); the prediction is off by {error:+.0%}")
+    spread = abreast.place(Products(), (torch.randn(1500, 1500), torch.randn(1500, 1500)), ["cpu:0", "cpu:1"])
+    print(spread.placement)
+    return (
+        one / two >= LEAST_GAIN
+        and abs(error) <= MOST_ERROR
+        and len(set(spread.placement.devices.values())) == 2
+    )
+
+
+def scheduler():
+    small = [random_costs(seed, 8, 2 + seed % 2) for seed in range(100)]
+    ratios = [schedule(costs, range(len(costs.capacities))).seconds / optimum(costs) for costs in small]
+    print(
+        f"100 graphs of 8 operations: {statistics.mean(ratios):.3f} times the optimum, at worst "
+        f"{max(ratios):.2f}"
+    )
+    costs, began = random_costs(0, 5000, 8), time.perf_counter()
+    schedule(costs, range(8))
+    seconds = time.perf_counter() - began
+    print(f"5,000 operations on 8 devices: {seconds:.1f} s")
+    return statistics.mean(ratios) <= MOST_EXCESS and seconds <= MOST_SECONDS
+
+
+def memory():
+    """What the planner reckons, against what is taken. A limit holds if the first is no less."""
+    met, size = True, 128 if torch.cuda.is_available() else 16
+    for model in ("resnet50", "vit_small_patch16_224", "mobilenetv3_large_100"):
+        for flags in ("--recompute", "--shard", "--shard --recompute"):
+            work = f"--model={model} --no-pretrained --batch-size={size} --slice-size={size // 2} --steps=2"
+            with tempfile.TemporaryDirectory() as folder:
+                arguments = (
+                    *work.split(),
+                    *flags.split(),
+                    "--replicas=2",
+                    "--no-tune",
+                    "--holdout=0",
+                    "--run=run",
+                )
+                taken = command("train", sample_folder("flower_photos"), *arguments, folder=folder)["memory"]
+                reckoned = json.loads(Path(folder, "run/plan.json").read_text())["memory_need"]
+            print(f"{model} {flags}: reckoned {reckoned >> 20} MB, took {taken >> 20}", flush=True)
+            met &= taken <= reckoned
+    return met
+
+
+def record():
+    """This machine's measurements of the two branches, as the tests' recordings have them."""
+    devices, inputs = default_devices()[0], ((torch.randn(64, 3, 64, 64),), {})
+    program, conducts, _ = Reader(Branches(256), devices).read(inputs, timed=True)
+    costs = costs_of(program, conducts, devices, {}, [device.free_memory(devices) for device in devices])
+    names = {"devices": [device.kind for device in devices], "names": [step.name for step in program.steps]}
+    print(json.dumps(names | dataclasses.asdict(costs)))
+    return True
+
+
+def main():
+    parts = {part.__name__: part for part in (branches, scheduler, memory, record)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts)[:3], help=", ".join(parts))
+    met = [parts[name]() for name in parser.parse_args().parts]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
