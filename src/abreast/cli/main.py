@@ -1,6 +1,5 @@
 """The `abreast` command: finds the subcommand, and turns each way of failing into an exit status."""
 
-import argparse
 import io
 import os
 import signal
@@ -8,23 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import data, demo, devices, evaluate, predict, resume, slim, train, why
-from abreast.cli.flags import Parser
+from abreast.cli.commands import COMMANDS, command_module, parser_of
 from abreast.data.passwords import without_passwords
 from abreast.errors import InputError, RunError, StoppedError, did_you_mean
-from abreast.report.text import printable
-
-COMMANDS = {
-    "demo": demo,
-    "train": train,
-    "resume": resume,
-    "why": why,
-    "devices": devices,
-    "data": data,
-    "eval": evaluate,
-    "predict": predict,
-    "slim": slim,
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _run(arguments)
         sys.stdout.flush()
     except (InputError, RunError, StoppedError) as error:
+        from abreast.report.text import printable  # --help is quicker without
+
         print(
             "abreast:",
             "\n".join(map(printable, _discreet(str(error), arguments).split("\n"))),
@@ -60,24 +47,25 @@ def _discreet(message: str, arguments: list[str]) -> str:
 
 
 def _run(arguments: list[str]) -> None:
-    parser = Parser(prog="abreast", description="Train image models on every device you have.")
-    parser.add_argument("--version", action="version", version=f"abreast {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        command.add_flags(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     name = arguments[0] if arguments else "--help"
-    if name in COMMANDS:
-        if name == "slim" and arguments[1:2] not in (
-            [],
-            ["-h"],
-            ["--help"],
-        ):  # absl's flags are not argparse's
-            values = argparse.Namespace()
-        else:
-            values = subparsers.choices[name].parse_all(arguments[1:] or ["--help"] * (name == "slim"))
+    if name in ("-h", "--help"):
+        print(_help())
+    elif name == "--version":
+        print(f"abreast {__version__}")
+    elif name in COMMANDS:
+        command = command_module(name)
+        # One whose flags are not argparse's has its own way to read them.
+        parse = getattr(command, "parse", None)
+        values = parse(parser_of(name), arguments[1:]) if parse else parser_of(name).parse_all(arguments[1:])
         values.arguments = arguments
-        COMMANDS[name].run(values)
-    elif name in ("-h", "--help", "--version"):
-        parser.parse_args([name])
+        command.run(values)
     else:
         raise InputError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} See abreast --help.")
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:<11} {summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: abreast COMMAND [flags]\n\nTrain image models on every device you have.\n\n"
+        f"{commands}\n\nEach command has its own --help. --version says which abreast this is."
+    )

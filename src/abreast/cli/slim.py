@@ -38,6 +38,12 @@ def add_flags(parser: Parser) -> None:
     parser.epilog = "Each has its own --help. With --show, it prints the native command and does nothing."
 
 
+def parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    """Each script reads its own, as absl would."""
+    wants_help = arguments[:1] in ([], ["-h"], ["--help"])
+    return parser.parse_all(["--help"]) if wants_help else argparse.Namespace()
+
+
 def run(values: argparse.Namespace) -> None:
     name, *arguments = values.arguments[1:]
     if name not in SCRIPTS:

@@ -58,7 +58,7 @@ def share_cache(
         return None
     try:
         # Machines that share a home folder cannot safely append to one file.
-        folder = folder or cache_folder(f"images-{platform.node()}")
+        folder = folder or cache_folder(f"images/{platform.node()}")
         pixels, catalogue = folder / "pixels", folder / "catalogue"
         used = pixels.stat().st_size if pixels.exists() else 0
         if budget is None:

@@ -1,0 +1,32 @@
+"""Show what is cached, or clear it. All of it can be made or fetched again."""
+
+import argparse
+import dataclasses
+
+from abreast.cli.flags import Parser, print_json
+from abreast.hardware.cache_folder import PURPOSES, cache_root, clear, contents
+from abreast.hardware.cards import gigabytes
+from abreast.report.text import printable
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--clear",
+        nargs="*",
+        choices=list(PURPOSES),
+        metavar="PART",
+        help=f"all, or some of: {', '.join(PURPOSES)}",
+    )
+    parser.add_json()
+
+
+def run(values: argparse.Namespace) -> None:
+    if values.clear is not None:
+        clear(values.clear or PURPOSES)
+    parts = contents()
+    if values.json:
+        print_json({"folder": str(cache_root()), "parts": list(map(dataclasses.asdict, parts))})
+        return
+    print(printable(f"{cache_root()} holds {gigabytes(sum(part.size for part in parts))}."))
+    for part in parts:
+        print(f"  {part.name:<10} {gigabytes(part.size):>9}  {PURPOSES[part.name]}")
