@@ -4,6 +4,7 @@ from abreast.api.adopting import adopt, check_start, score_start
 from abreast.api.explaining import timeline_of, why_recipe, why_run
 from abreast.api.inspecting import inspect_data
 from abreast.api.looking import look_at_devices
+from abreast.api.reporting import report
 from abreast.api.training import resume, train
 from abreast.api.using import evaluate, follow, predict
 
@@ -15,6 +16,7 @@ __all__ = [
     "inspect_data",
     "look_at_devices",
     "predict",
+    "report",
     "resume",
     "score_start",
     "timeline_of",

@@ -12,6 +12,7 @@ COMMANDS = {
     "train": ("train", "train a model on every device"),
     "resume": ("resume", "go on with a run, on whatever devices there are now"),
     "why": ("why", "say why a run was not faster, and what would help"),
+    "report": ("report", "write a page about a run, or about several side by side"),
     "devices": ("devices", "show the devices, and who uses them"),
     "data": ("data", "show what would be trained on, and what is wrong with it"),
     "eval": ("evaluate", "score a run's model on labelled images"),

@@ -1,4 +1,4 @@
-"""Where the loader's time goes, in whichever threads it works."""
+"""Where the loader's time goes, in whichever threads it works, and how far it keeps ahead."""
 
 import contextlib
 import threading
@@ -16,10 +16,21 @@ class Meter:
         self._totals: dict[str, float] = defaultdict(float)
         self._lock = threading.Lock()
         self._thread = threading.local()
+        self._fill, self._takes = 0.0, 0  # only the training's own thread touches these
 
     def read(self) -> Loading:
         with self._lock:
             return Loading(**self._totals)
+
+    def note_fill(self, share: float) -> None:
+        self._fill += share
+        self._takes += 1
+
+    def take_fill(self) -> float | None:
+        """The mean since the last call. None if no batch has come through the queue."""
+        mean = self._fill / self._takes if self._takes else None
+        self._fill, self._takes = 0.0, 0
+        return mean
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:

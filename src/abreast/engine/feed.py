@@ -24,6 +24,7 @@ from abreast.plan import Shares, dealt
 Pick = tuple[Ints, Ints]  # samples, and which view of each
 Inputs = Generator[tuple[Tensor, Tensor], None, None]  # with their targets
 Source = Callable[[Iterable[Pick]], Inputs]
+Gauge = Callable[[float], None] | None  # is told how full the read-ahead is
 
 PIXELS_AT_ONCE = 2**22  # on the device; fewer take less time to augment than to ask for
 # Seconds an image. One that loads faster is mostly Python's work, and threads only fight for its lock.
@@ -71,7 +72,7 @@ def training_images(worker: Worker, watch: Stopwatch) -> Source:
             return functools.partial(_from_device, worker, resident, watch)
         if worker.group.speaks:
             worker.tell(Note("The images do not fit on the device after all, so they come from the host."))
-    return functools.partial(augmented_images, worker, watch)
+    return functools.partial(augmented_images, worker, watch, note_fill=worker.loader.meter.note_fill)
 
 
 def _resident_images(worker: Worker) -> ResidentImages | None:
@@ -108,8 +109,11 @@ def _from_device(
         yield from inputs
 
 
-def augmented_images(worker: Worker, watch: Stopwatch, wanted: Iterable[Pick]) -> Inputs:
-    with contextlib.closing(staged(worker, lambda job: worker.loader.augmented(*job), wanted)) as batches:
+def augmented_images(
+    worker: Worker, watch: Stopwatch, wanted: Iterable[Pick], note_fill: Gauge = None
+) -> Inputs:
+    batches = staged(worker, lambda job: worker.loader.augmented(*job), wanted, note_fill)
+    with contextlib.closing(batches):
         while True:
             with watch.account("input"):
                 batch = next(batches, None)
@@ -120,19 +124,21 @@ def augmented_images(worker: Worker, watch: Stopwatch, wanted: Iterable[Pick]) -
             yield inputs
 
 
-def staged(worker: Worker, load: Callable[[Job], Batch], jobs: Iterable[Job]) -> Generator[Batch, None, None]:
+def staged(
+    worker: Worker, load: Callable[[Job], Batch], jobs: Iterable[Job], note_fill: Gauge = None
+) -> Generator[Batch, None, None]:
     def load_and_stage(job: Job) -> Batch:
         pixels, targets, rows = load(job)
         return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
 
-    return ahead(worker, load_and_stage, jobs)
+    return ahead(worker, load_and_stage, jobs, note_fill)
 
 
 def ahead(
-    worker: Worker, work: Callable[[Job], Result], jobs: Iterable[Job]
+    worker: Worker, work: Callable[[Job], Result], jobs: Iterable[Job], note_fill: Gauge = None
 ) -> Generator[Result, None, None]:
     # Left alone, each loader thread would start a team of compute threads of its own.
-    return map_ahead(work, jobs, worker.plan.loader_threads, lambda: torch.set_num_threads(1))
+    return map_ahead(work, jobs, worker.plan.loader_threads, lambda: torch.set_num_threads(1), note_fill)
 
 
 def on_device(worker: Worker, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,7 @@ class Journal:
         # The sum of the finite losses since the last report, and their number.
         self._losses = torch.zeros(2, dtype=torch.float64, device=worker.backend.device)
         self._reported = torch.zeros((), dtype=torch.float64)
-        self._downloads: deque[tuple[int, Callable[[], list[float]]]] = deque()
+        self._downloads: deque[tuple[int, Callable[[], list[float]], float | None]] = deque()
         self._queued: deque[Mark] = deque()
         self._progress_due = 0.0
 
@@ -65,23 +65,24 @@ class Journal:
         self.progress("training", done * recipe.batch_size, recipe.steps * recipe.batch_size)
 
     def close_period(self, done: int) -> None:
-        self._downloads.append((done, self._worker.backend.download(self._losses)))
+        fill = self._worker.loader.meter.take_fill()
+        self._downloads.append((done, self._worker.backend.download(self._losses), fill))
         self._losses.zero_()
 
     def read_losses(self, up_to: int) -> None:
         recipe = self._worker.recipe
         while self._downloads and self._downloads[0][0] <= up_to:
-            step, read = self._downloads.popleft()
+            step, read, fill = self._downloads.popleft()
             total, count = read()
             if count:
                 self._reported.fill_(total / count)
                 self.record(
-                    Stepped(step, step * recipe.batch_size, self.loss, learning_rate(recipe, step - 1))
+                    Stepped(step, step * recipe.batch_size, self.loss, learning_rate(recipe, step - 1)), fill
                 )
 
-    def record(self, event: Stepped | Scored) -> None:
+    def record(self, event: Stepped | Scored, queue_fill: float | None = None) -> None:
         if self._board:
-            self._board(event)
+            self._board(event, queue_fill)
         if self._worker.group.speaks:
             self._worker.tell(event)
 

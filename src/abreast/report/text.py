@@ -14,7 +14,7 @@ from abreast.plan import Decision, Plan
 from abreast.planner.arrangements import arrangement_text
 from abreast.report.scores import metric_table, metrics_text
 
-_MEANINGS = {
+PHASE_MEANINGS = {
     "startup": "imports, listing the data, building the model",
     "input": "reading, decoding and augmenting images",
     "copy": "moving images to the device",
@@ -123,7 +123,7 @@ def ledger_lines(ledger: Ledger) -> list[str]:
     if not (total := sum(ledger.values())):
         return []
     large = {phase: seconds for phase, seconds in ledger.items() if seconds >= total / 100}
-    rows = [(phase, large[phase], _MEANINGS[phase]) for phase in sorted(large, key=lambda p: -large[p])]
+    rows = [(phase, large[phase], PHASE_MEANINGS[phase]) for phase in sorted(large, key=lambda p: -large[p])]
     if small := [phase for phase in ledger if phase not in large]:
         rows.append(("the rest", total - sum(large.values()), ", ".join(small)))
     return [

@@ -47,11 +47,11 @@ def why_lines(diagnosis: Diagnosis) -> Iterator[str]:
     yield f"A prediction, in images/s, for {'GPUs' if run.plan.on_gpus else 'replicas'} like these:"
     rows = {
         "devices": [f"{p.devices}" for p in diagnosis.predictions],
-        "the same batch, in more slices": [_speed(p.same_batch) for p in diagnosis.predictions],
-        "a batch that grows with them": [_speed(p.grown_batch) for p in diagnosis.predictions],
+        "the same batch, in more slices": [rounded_speed(p.same_batch) for p in diagnosis.predictions],
+        "a batch that grows with them": [rounded_speed(p.grown_batch) for p in diagnosis.predictions],
     }
     yield from (f"  {name:<31}" + "".join(f"{cell:>9}" for cell in cells) for name, cells in rows.items())
 
 
-def _speed(images_per_second: float | None) -> str:
+def rounded_speed(images_per_second: float | None) -> str:
     return "-" if images_per_second is None else f"{float(f'{images_per_second:.3g}'):,.10g}"

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -19,6 +19,7 @@ from abreast.runs.checksums import masked_crc
 from abreast.runs.records import DAMAGE, revive
 
 Kind = TypeVar("Kind", bound=Event)
+Record = TypeVar("Record")
 
 MOST_UNWRITTEN = 100_000
 MAX_LINE = 16 * 2**20
@@ -64,13 +65,20 @@ def _append(path: Path, lines: bytes) -> None:
 
 
 def read_events(run: Path, kind: type[Kind]) -> Iterator[Kind]:
-    """A line that is torn or damaged is passed over."""
-    start = json.dumps({"event": _name(kind)})[:-1].encode()
+    return read_as(run, {kind: kind})
+
+
+def read_as(run: Path, forms: Mapping[type[Event], type[Record]]) -> Iterator[Record]:
+    """Events of several kinds in their order, each in the form that is given for its kind.
+
+    A line that is torn or damaged is passed over.
+    """
+    starts = {json.dumps({"event": _name(kind)})[:-1].encode(): form for kind, form in forms.items()}
     with contextlib.suppress(FileNotFoundError), (run / "events.jsonl").open("rb") as file:
         while line := file.readline(MAX_LINE):
-            if line.startswith(start):
+            if form := starts.get(line.partition(b",")[0]):
                 with contextlib.suppress(*DAMAGE):
-                    yield revive(kind, json.loads(line))
+                    yield revive(form, json.loads(line))
 
 
 def last_event(run: Path, kind: type[Kind]) -> Kind | None:
@@ -95,9 +103,11 @@ class TensorBoardLog:
             )
         self._write(file_version="brain.Event:2")
 
-    def __call__(self, event: Stepped | Scored) -> None:
+    def __call__(self, event: Stepped | Scored, queue_fill: float | None = None) -> None:
         if isinstance(event, Stepped):
             values = {"train/loss": event.loss, "train/lr": event.lr}
+            if queue_fill is not None:
+                values["input/queue_fill"] = queue_fill
         else:
             values = {f"val/{name}": value for name, value in event.metrics.items()}
         self._write(
@@ -109,9 +119,9 @@ class TensorBoardLog:
             self._file.close()
 
     def _write(self, **fields: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event as Record
+        from tensorboardX.proto.event_pb2 import Event as Entry
 
-        record = Record(wall_time=time.time(), **fields).SerializeToString()
+        record = Entry(wall_time=time.time(), **fields).SerializeToString()
         length = len(record).to_bytes(8, "little")
         if self._file:
             with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """Dataclasses from JSON, with every value checked against its annotation."""
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -21,6 +22,8 @@ DAMAGE = (
     AttributeError,
     RecursionError,
 )  # all that reading may raise
+
+_hints = functools.cache(typing.get_type_hints)  # a long run's log has a million records
 
 
 def write_record(path: Path, record: Any) -> None:
@@ -49,7 +52,7 @@ def _revive(kind: Any, value: Any) -> Any:
     if origin in (types.UnionType, typing.Union):  # always `X | None`
         return None if value is None else _revive(parts[0], value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
+        hints = _hints(kind)
         return kind(**{name: _revive(hints[name], item) for name, item in value.items() if name in hints})
     if origin is dict:
         return {parts[0](key): _revive(parts[1], item) for key, item in value.items()}

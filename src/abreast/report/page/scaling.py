@@ -1,0 +1,45 @@
+"""What more devices would bring."""
+
+from collections.abc import Iterator
+
+from abreast.report.dossier import Dossier, Missing
+from abreast.report.page.axis import Axis
+from abreast.report.page.chart import Series, chart, colour
+from abreast.report.page.markup import Markup, aside, left_out, table, tag
+from abreast.report.text import count, speed_text
+from abreast.report.why_text import rounded_speed
+
+
+def scaling(dossier: Dossier) -> Iterator[Markup]:
+    diagnosis = dossier.diagnosis
+    if isinstance(diagnosis, Missing):
+        yield left_out(diagnosis.why)
+        return
+    plan, speed, reckoned = (
+        diagnosis.run.plan,
+        diagnosis.run.accounted.images_per_second,
+        diagnosis.predictions,
+    )
+    noun, most = "GPUs" if plan.on_gpus else "replicas", reckoned[-1].devices
+    series = [
+        Series("perfect", [(n, n * diagnosis.one_device) for n in (1, most)], "plain", "dashed"),
+        Series("same batch", [(p.devices, p.same_batch) for p in reckoned if p.same_batch], colour(0)),
+        Series("growing batch", [(p.devices, p.grown_batch) for p in reckoned], colour(1)),
+        Series("measured", [(plan.replicas, speed)], "measured", "dots"),
+    ]
+    speeds = Axis.over([0, *(value for each in series for _, value in each.points)])
+    against_one = (
+        f", {diagnosis.speedup:.2f} times the {speed_text(diagnosis.one_device)} that is reckoned for one: "
+        f"{diagnosis.speedup / plan.replicas:.0%} efficiency"
+    )
+    rows = ([str(p.devices), rounded_speed(p.same_batch), rounded_speed(p.grown_batch)] for p in reckoned)
+    words = tag(
+        "div",
+        tag(
+            "p",
+            f"{count(plan.replicas, 'replica')} did {speed_text(speed)}{against_one * (plan.replicas > 1)}.",
+        ),
+        table([noun, "same batch", "growing batch"], rows, "numbers"),
+        aside("The table is a prediction from this run's ledger, in images/s. `abreast why --try` measures."),
+    )
+    yield tag("div", chart("Images a second", Axis.counting(most, noun), speeds, series), words, kind="pair")

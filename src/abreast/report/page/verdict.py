@@ -1,0 +1,53 @@
+"""The top of the page: why the run was not faster, and how far it has got."""
+
+from collections.abc import Iterator, Sequence
+
+from abreast.diagnosis.finding import Finding
+from abreast.report.dossier import Dossier, Missing
+from abreast.report.page.ledger import ledger_bar
+from abreast.report.page.markup import Markup, left_out, table, tag
+from abreast.report.scores import metrics_text
+from abreast.report.text import duration, speed_text
+from abreast.report.why_text import verdict_text
+
+
+def verdict(dossier: Dossier) -> Iterator[Markup]:
+    diagnosis = dossier.diagnosis
+    if isinstance(diagnosis, Missing):
+        yield left_out(diagnosis.why)
+        return
+    phase, _, words = verdict_text(diagnosis).partition(":")
+    yield tag("p", tag("b", phase), ":", words, kind=f"verdict {phase}")
+    if diagnosis.findings:
+        yield tag("ol", map(_finding, diagnosis.findings), kind="findings")
+    yield ledger_bar(diagnosis.run.mean.ledger)
+
+
+def figures(dossiers: Sequence[Dossier], names: Sequence[Markup]) -> Markup:
+    """Tiles for one run, and a table for several."""
+    each = list(map(_figures, dossiers))
+    if len(each) == 1:
+        tiles = (tag("div", tag("dt", name), tag("dd", text)) for name, text in each[0].items() if text)
+        return tag("dl", tiles, kind="tiles")
+    return table(["", *names], ([name, *(own[name] or "-" for own in each)] for name in each[0]))
+
+
+def _figures(dossier: Dossier) -> dict[str, str]:
+    history, recipe, diagnosis = dossier.history, dossier.run.recipe, dossier.diagnosis
+    seen = None if isinstance(diagnosis, Missing) else diagnosis.run
+    resumed = len(history.stints) > 1
+    return {
+        "model": recipe.model,
+        "state": f"{dossier.state}, step {history.step:,} of {recipe.steps:,}",
+        "validation": metrics_text(dossier.metrics),
+        "loss": f"{history.losses[-1].loss:.3f}" if history.losses else "",
+        "speed": speed_text(seen.accounted.images_per_second) if seen else "",
+        "time": duration(sum(seen.mean.ledger.values())) + " since the last start" * resumed if seen else "",
+    }
+
+
+def _finding(finding: Finding) -> Markup:
+    remarks = [f"predicted {finding.gain:.2f}x"] if finding.gain else []
+    remarks += ["changes the result"] * finding.changes_recipe
+    badges = ((" ", tag("span", remark, kind="badge")) for remark in remarks)
+    return tag("li", finding.text, tag("p", finding.remedy, badges, kind="remedy"))
