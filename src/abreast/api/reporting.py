@@ -66,7 +66,7 @@ def _dossier(name: str, run: Run, pins: Pins, images: int | None, tell: Listener
     history, caveats = read_history(run.path), list[str]()
 
     def listen(event: Event) -> None:
-        if isinstance(event, Note):
+        if isinstance(event, Note) and event.text not in history.notes:
             caveats.append(event.text)
         tell(event)
 

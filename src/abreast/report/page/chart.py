@@ -12,7 +12,7 @@ Point = tuple[float, float]
 
 COLOURS = 8
 WIDTH, HEIGHT = 360, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, WIDTH - 18, 8, HEIGHT - 38
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, WIDTH - 18, 8, HEIGHT - 38
 _MOST_MARKED = 30  # points of a line that each get a dot, which tells its value
 
 

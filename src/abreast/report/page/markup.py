@@ -36,6 +36,11 @@ def table(titles: Sequence[Content], rows: Iterable[Sequence[Content]], kind: st
     return tag("div", tag("table", head, tag("tbody", body), kind=kind), kind="scroll")
 
 
+def with_code(text: str) -> Content:
+    """Messages put commands between backticks."""
+    return [tag("code", part) if n % 2 else part for n, part in enumerate(text.split("`"))]
+
+
 def aside(*content: Content) -> Markup:
     return tag("p", *content, kind="aside")
 

@@ -43,6 +43,7 @@ def _error_plots(errors: Errors) -> Iterator[Markup]:
     yield tag("div", map(_error_plot, targets), kind="charts")
     yield aside(
         f"Answer less truth, on {count(errors.images, 'image')}. An angle's error goes the short way round.",
+        " The baseline always answers the mean of the training images.",
         f" At most {MOST_DOTS:,} are drawn, the largest errors among them." * (errors.images > MOST_DOTS),
         f" Of {len(errors.targets):,} targets, these are the worst." * (len(errors.targets) > MOST_PLOTS),
     )
@@ -57,7 +58,7 @@ def _error_plot(target: Target) -> Markup:
         Series("", [(x.low, 0), (x.high, 0)], "plain", "dashed"),
         Series("", list(zip(target.true[drawn], target.errors[drawn], strict=True)), colour(0), "dots"),
     ]
-    title = f"{target.name}: mae {target.mae:.3g}, {target.relative_mae:.0%} of predicting the mean"
+    title = f"{target.name}: mae {target.mae:.3g}, {target.relative_mae:.0%} of baseline"
     return chart(title, x, y, series)
 
 
@@ -75,7 +76,7 @@ def _precision_curves(precision: Precision) -> Iterator[Markup]:
         title = "Each class" if len(curves) <= COLOURS else f"The {COLOURS} commonest classes"
         each = [_curve(curve.name, curve.at_50, n) for n, curve in enumerate(curves[:COLOURS])]
         charts.append(chart(f"{title}, at an overlap of 0.5", x, y, each))
-    yield tag("div", charts, kind="charts")
+    yield tag("div", charts, kind="charts large")
     yield aside(f"By COCO's rules, on {count(precision.images, 'image')}.")
     rows = ([c.name, f"{c.boxes:,}", f"{c.at_50.mean():.1%}", f"{c.at_75.mean():.1%}"] for c in curves)
     yield tag("details", tag("summary", "Each class"), table(["", "boxes", "ap50", "ap75"], rows, "numbers"))

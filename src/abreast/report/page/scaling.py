@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from abreast.report.dossier import Dossier, Missing
 from abreast.report.page.axis import Axis
 from abreast.report.page.chart import Series, chart, colour
-from abreast.report.page.markup import Markup, aside, left_out, table, tag
+from abreast.report.page.markup import Markup, aside, left_out, table, tag, with_code
 from abreast.report.text import count, speed_text
 from abreast.report.why_text import rounded_speed
 
@@ -40,6 +40,6 @@ def scaling(dossier: Dossier) -> Iterator[Markup]:
             f"{count(plan.replicas, 'replica')} did {speed_text(speed)}{against_one * (plan.replicas > 1)}.",
         ),
         table([noun, "same batch", "growing batch"], rows, "numbers"),
-        aside("The table is a prediction from this run's ledger, in images/s. `abreast why --try` measures."),
+        aside(with_code("Predicted from this run's ledger, in images/s. `abreast why --try` measures.")),
     )
     yield tag("div", chart("Images a second", Axis.counting(most, noun), speeds, series), words, kind="pair")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from abreast.diagnosis.finding import Finding
 from abreast.report.dossier import Dossier, Missing
 from abreast.report.page.ledger import ledger_bar
-from abreast.report.page.markup import Markup, left_out, table, tag
+from abreast.report.page.markup import Markup, left_out, table, tag, with_code
 from abreast.report.scores import metrics_text
 from abreast.report.text import duration, speed_text
 from abreast.report.why_text import verdict_text
@@ -50,4 +50,4 @@ def _finding(finding: Finding) -> Markup:
     remarks = [f"predicted {finding.gain:.2f}x"] if finding.gain else []
     remarks += ["changes the result"] * finding.changes_recipe
     badges = ((" ", tag("span", remark, kind="badge")) for remark in remarks)
-    return tag("li", finding.text, tag("p", finding.remedy, badges, kind="remedy"))
+    return tag("li", finding.text, tag("p", with_code(finding.remedy), badges, kind="remedy"))
