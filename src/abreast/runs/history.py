@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from abreast.events import Accounted, Event, Finished, Note, Problem, Scored, Started, Stepped
+from abreast.events import Accounted, Finished, Note, Problem, Scored, Started, Stepped
 from abreast.runs.logs import read_as
 
 
@@ -48,7 +48,7 @@ class History:
 
 
 def read_history(run: Path) -> History:
-    forms: dict[type[Event], type[Any]] = {Started: Start, Accounted: Account}
+    forms: dict[type, type[Any]] = {Started: Start, Accounted: Account}
     forms |= {kind: kind for kind in (Stepped, Scored, Note, Problem, Finished)}
     losses, scores, stints = dict[int, Stepped](), dict[int, Scored](), list[Stint]()
     notes, problems, finished = dict[str, None](), dict[Problem, None](), None

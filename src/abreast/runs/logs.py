@@ -68,7 +68,7 @@ def read_events(run: Path, kind: type[Kind]) -> Iterator[Kind]:
     return read_as(run, {kind: kind})
 
 
-def read_as(run: Path, forms: Mapping[type[Event], type[Record]]) -> Iterator[Record]:
+def read_as(run: Path, forms: Mapping[type, type[Record]]) -> Iterator[Record]:
     """Events of several kinds in their order, each in the form that is given for its kind.
 
     A line that is torn or damaged is passed over.
