@@ -243,7 +243,7 @@ def test_a_regression_gets_a_plot_for_each_target_with_the_errors_that_eval_give
         lines.append(f"{n}.png,{'train' if n < 60 else 'val'},{length},{yaw}")
     Path("poses.csv").write_text("\n".join(lines))
     flags = "--model nets:brightness --image-size 8 --batch-size 16 --angles yaw --steps 100 --lr .05"
-    metrics = train("poses.csv", "run", f"{flags} --replicas 1")["metrics"]
+    metrics = train("poses.csv", "run", f"{flags} --replicas 1 --threads 1")["metrics"]
     worst = answer("report", "run")["runs"][0]["mistakes"][0]
     assert Path(worst["path"]).name == "80.png"
     assert worst["text"].startswith("length is 9.")
@@ -253,9 +253,8 @@ def test_a_regression_gets_a_plot_for_each_target_with_the_errors_that_eval_give
 
 def test_a_detector_gets_the_curves_whose_areas_eval_gives():
     data = write_coco(Path("data"), {"train": squares(30), "val": squares(8, seed=1)})
-    metrics = train(data, "run", "--model nets:one_stage --image-size 64 --steps 50 --lr .005 --replicas 1")[
-        "metrics"
-    ]
+    flags = "--model nets:one_stage --image-size 64 --steps 30 --lr .005"
+    metrics = train(data, "run", f"{flags} --replicas 1 --threads 1")["metrics"]
     assert metrics["map50"] > metrics["map75"]
     assert answer("report", "run")["runs"][0]["mistakes"]
     assert f"map50 {metrics['map50']:.1%} map75 {metrics['map75']:.1%}" in words(

@@ -21,8 +21,9 @@ def scaling(dossier: Dossier) -> Iterator[Markup]:
         diagnosis.predictions,
     )
     noun, most = "GPUs" if plan.on_gpus else "replicas", reckoned[-1].devices
+    best_one = max(reckoned[0].same_batch or 0, reckoned[0].grown_batch)  # on cores of its own
     series = [
-        Series("perfect", [(n, n * diagnosis.one_device) for n in (1, most)], "plain", "dashed"),
+        Series("perfect", [(n, n * best_one) for n in (1, most)], "plain", "dashed"),
         Series("same batch", [(p.devices, p.same_batch) for p in reckoned if p.same_batch], colour(0)),
         Series("growing batch", [(p.devices, p.grown_batch) for p in reckoned], colour(1)),
         Series("measured", [(plan.replicas, speed)], "measured", "dots"),
