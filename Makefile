@@ -3,7 +3,7 @@ BENCH ?= training
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench oracle
+.PHONY: demo test lint bench gpu-check oracle
 
 demo: $(READY)
 	$(BIN)/abreast demo
@@ -19,6 +19,12 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
+
+# The test that counts contexts needs the cards to itself.
+gpu-check: $(READY)
+	$(BIN)/pytest -m gpu -n 8 -k 'not context'
+	$(BIN)/pytest -m gpu -k context
+	$(BIN)/python benchmarks/gpu.py
 
 # Real TF-Slim, in an environment of its own. It needs Python 3.11, and 6 GB for the checkpoints.
 ORACLE := build/oracle

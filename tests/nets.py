@@ -208,9 +208,9 @@ def replayable(classes):
 
 
 def heavy(classes):
-    """Its weights take far more memory than its activations: 12 MB a layer."""
-    layers = [layer for _ in range(16) for layer in (nn.Linear(1775, 1775), nn.Tanh())]
-    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 1775), *layers, nn.Linear(1775, classes))
+    """Its weights take far more memory than its activations: 8 MB a layer."""
+    layers = [layer for _ in range(24) for layer in (nn.Linear(1450, 1450), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 1450), *layers, nn.Linear(1450, classes))
 
 
 def deep(classes):
@@ -235,5 +235,17 @@ def balanced(classes):
     """Its weights and its activations take about as much."""
     return nn.Sequential(
         *deep(8)[:7], nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(512, 512),
-        *(nn.Linear(512, 512) for _ in range(40)), nn.Linear(512, classes),
+        *(nn.Linear(512, 512) for _ in range(80)), nn.Linear(512, classes),
     )  # fmt: skip
+
+
+class Skipping(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = x if self.training and random.random() < 0.5 else layer(x)
+        return x
+
+
+def skipping(classes):
+    layers = Skipping(*(nn.Linear(32, 32) for _ in range(6)))
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 32), layers, nn.Linear(32, classes))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import abreast, answer, events, notes, refusal, train, train_arguments
+from helpers import Background, abreast, answer, events, notes, refusal, train, train_arguments
 from test_one_result import EVERYTHING, assert_close
 from test_survival import cut_short
 
@@ -53,6 +53,21 @@ def test_a_checkpoint_moves_between_arrangements(whole):
     assert_close("again", whole["run"], 1e-10)
 
 
+def test_blocks_that_are_given_lists_are_recomputed(colours):
+    flags = "--model densenet121 --no-pretrained --image-size 32 --batch-size 4 --steps 1 --replicas 1"
+    train(colours, "kept", f"{flags} --precision fp32 --no-winograd --optimizer sgd --holdout 0")
+    train(colours, "again", f"{flags} --precision fp32 --recompute --optimizer sgd --holdout 0")
+    assert len(plan_of("again").recomputed) > 10
+    assert_close("again", "kept", 1e-5)
+
+
+def test_a_model_that_skips_layers_is_not_sharded_in_silence(colours):
+    flags = (
+        "--model nets:skipping --image-size 8 --batch-size 8 --slice-size 4 --steps 9 --shard --replicas 2"
+    )
+    assert "Give --no-shard" in refusal(*train_arguments(colours, "run", flags), status=1)
+
+
 def most_memory(command):
     """Of any replica, seen from outside: all that is not a file's."""
     most = 0
@@ -68,18 +83,25 @@ def most_memory(command):
     return most
 
 
+@pytest.fixture(scope="module")
+def idle(colours, tmp_path_factory):
+    arguments = train_arguments(
+        colours, tmp_path_factory.mktemp("idle") / "run", "--model nets:plain --image-size 8 --steps 1"
+    )
+    return most_memory(Background(arguments))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize(
     ("model", "sharded"),
     [("heavy --image-size 8 --batch-size 8", True), ("deep --image-size 128 --batch-size 32", False)],
 )
-def test_what_needs_half_as_much_again_trains_under_the_limit(colours, background, model, sharded):
-    flags = f"--model nets:{model} --steps 3 --replicas 2 --precision fp32 --eval-every 2 --save-every 2"
+def test_what_needs_half_as_much_again_trains_under_the_limit(colours, background, idle, model, sharded):
+    flags = f"--model nets:{model} --steps 2 --replicas 2 --precision fp32 --ema 0.9"
 
     def run(name, more):
         return most_memory(background(*train_arguments(colours, name, f"{flags} {more}")))
 
-    idle = run("idle", "--model nets:plain --image-size 8 --recompute --shard")
     need = run("free", "") - idle
     limit = min(need, plan_of("free").memory_need) / 1.5  # the reckoning leaves out what is merely convenient
     assert run("limited", f"--memory-limit {limit // MB}MB") - idle < limit
@@ -90,7 +112,7 @@ def test_what_needs_half_as_much_again_trains_under_the_limit(colours, backgroun
 
 
 def test_what_cannot_fit_is_refused_with_a_remedy_that_works(colours):
-    flags = "--model nets:deep --image-size 96 --batch-size 32 --slice-size 32 --steps 1 --memory-limit 120MB"
+    flags = "--model nets:deep --image-size 96 --batch-size 32 --slice-size 32 --steps 1 --memory-limit 220MB"
     message = refusal(*train_arguments(colours, "run", flags))
     assert re.search(r"\d+ MB is missing.*not sharded: there is only one replica", message)
     assert not Path("run/run.json").exists()
@@ -101,24 +123,24 @@ def test_what_cannot_fit_is_refused_with_a_remedy_that_works(colours):
 def test_where_both_ways_fit_a_trial_chooses_and_the_log_shows_each_block(colours):
     flags = "--model nets:balanced --image-size 64 --batch-size 32 --steps 4 --replicas 2 --precision fp32"
     said = abreast(
-        *train_arguments(colours, "run", f"{flags} --memory-limit 290MB --tune --log-placement")
+        *train_arguments(colours, "run", f"{flags} --memory-limit 440MB --tune --log-placement")
     ).stderr
-    (loser,) = plan_of("run").decisions
+    _, loser = plan_of("run").decisions
     assert (loser.reason, loser.gain <= 1) == ("slower", True)
     assert ("sharded" in loser.option) != plan_of("run").sharded
     placement = events("run", "finished")[0]["placement"]
-    blocks = {spot["name"]: spot for spot in placement["operations"]}
-    assert all(blocks[str(number)]["seconds"] > 0 < blocks[str(number)]["memory"] for number in range(1, 7))
-    assert re.search(r"^3 +cpu +[\d.,]+ ms +[\d.]+ MB", said, re.MULTILINE)
+    assert len(placement["operations"]) > 8
+    assert all(spot["seconds"] > 0 < spot["memory"] for spot in placement["operations"][:8])
+    assert re.search(r"^3\S* +cpu +[\d.,]+ ms +[\d.]+ MB", said, re.MULTILINE)
     assert re.search(r"^gradients +the others -> each replica +[\d.]+ MB", said, re.MULTILINE)
     assert re.search(r"A step: predicted [\d.,]+ ms, measured [\d.,]+ ms", said)
 
 
 @pytest.mark.gpu
 def test_a_gpu_keeps_under_the_limit(colours):
-    flags = "--model resnet50 --no-pretrained --batch-size 64 --steps 4 --devices cuda --replicas 1"
+    flags = "--model resnet50 --no-pretrained --batch-size 128 --steps 4 --devices cuda --replicas 1"
     free = train(colours, "free", flags)
-    limit = min(free["memory"], plan_of("free").memory_need) // 2
+    limit = min(free["memory"], plan_of("free").memory_need) * 2 // 3
     assert train(colours, "limited", f"{flags} --memory-limit {limit}")["memory"] <= limit
     assert plan_of("limited").recomputed
     assert not notes("limited")

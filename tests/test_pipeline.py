@@ -79,7 +79,7 @@ def pixels(loader):
 
 
 def cached():
-    return next(Path("cache").glob("images-*/pixels"))
+    return next(Path("cache").glob("images/*/pixels"))
 
 
 @pytest.mark.parametrize("augment", ["crop", "shift", "none"])

@@ -134,6 +134,16 @@ def test_real_networks(name, second, devices):
     assert len(placed.placement.transfers) >= 3
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 class Awkward(Towers):
     def __init__(self, how):
         super().__init__()
@@ -164,6 +174,16 @@ class Awkward(Towers):
                 x = x * self.calls
             case "buffer":
                 x = x + self.seen.add_(1 * self.training)
+            case "no gradient":
+                with torch.no_grad():
+                    teacher = self.twin(x)
+                x = x + teacher
+            case "own backward":
+                x = Reversal.apply(x)
+            case "setting data":
+                self.seen.data = self.seen + 1 * self.training
+            case "all parameters":
+                x = x + sum(parameter.sum() for parameter in self.head.parameters())
             case "type test":
                 x = x * 2 if isinstance(x, torch.Tensor) else x
         return self.head(torch.cat([self.left(x), self.right(x)], 1))
@@ -171,6 +191,7 @@ class Awkward(Towers):
 
 TRACEABLE = ["shared weights", "in place", "dropout"]
 UNTRACEABLE = ["through a view", "branching", "host noise", "counting", "buffer", "type test"]
+UNTRACEABLE += ["no gradient", "own backward", "setting data", "all parameters"]
 
 
 @pytest.mark.parametrize("how", TRACEABLE + UNTRACEABLE)
@@ -247,6 +268,8 @@ def test_it_follows_other_calls_than_the_example():
     )
     with torch.autocast("cpu", torch.bfloat16):
         assert placed(batch)["pair"].scores.dtype == torch.bfloat16
+    placed.head = nn.Linear(16, 5)
+    assert placed(batch)["pair"].scores.shape == (6, 5)
     twin = copy.deepcopy(placed)
     nn.init.zeros_(twin.head.weight)
     assert not twin(batch)["pair"].scores.std(0).any()

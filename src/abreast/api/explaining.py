@@ -101,7 +101,11 @@ def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listen
     def tried(finding: Finding) -> Finding:
         if finding.changes_recipe or not finding.settings:
             return finding
-        changed = measure(f"trying {flags_text(finding.settings)}", finding.settings)
+        try:
+            changed = measure(f"trying {flags_text(finding.settings)}", finding.settings)
+        except InputError as refusal:
+            tell(Note(f"{flags_text(finding.settings)} cannot be tried. {refusal}"))
+            return finding
         return dataclasses.replace(finding, measured=baseline.step_seconds / changed.step_seconds)
 
     baseline = measure("as it was", {})

@@ -33,6 +33,7 @@ _COMMON_PINS = (
     "rebalance",
     "compile",
     "graphs",
+    "layout",
     "winograd",
     "memory_limit",
     "recompute",

@@ -6,7 +6,7 @@ from abreast.data.cache import CacheShare
 from abreast.diagnosis.finding import flags_text
 from abreast.engine.orders import Work
 from abreast.engine.team import Team
-from abreast.errors import InputError, ReplicaError
+from abreast.errors import InputError, ReplicaError, RunError
 from abreast.events import Listener, Note
 from abreast.plan import Decision, Pins, Plan
 from abreast.planner.arrangements import arrangement_text, arrangements, room_of
@@ -55,9 +55,9 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
     # A winner must neither change the result nor work against a flag.
     barred = {
         "eval_every": draft.recipe.patience,
-        "replicas": pins.threads,
+        "replicas": pins.threads or pins.shard or pins.memory_limit,
         "threads": pins.replicas,
-        "exchange": pins.bf16_gradients or draft.devices.gpus,
+        "exchange": pins.bf16_gradients or draft.devices.gpus or pins.shard or pins.memory_limit,
     }
     winners = {name: value for name, value in Memory(draft).winners().items() if not barred.get(name)}
     merged = pins.over(winners)
@@ -74,12 +74,23 @@ def ruled_plan(pins: Pins, draft: Draft) -> Plan:
     return _ruled_plans(pins, draft)[0]
 
 
-def _ruled_plans(pins: Pins, draft: Draft) -> list[Plan]:
+def _ruled_plans(pins: Pins, draft: Draft, most_replicas: int = 0) -> list[Plan]:
     if pins.graphs and (reason := against_graphs(draft)):
         raise InputError(f"CUDA graphs cannot be used: {reason}. Leave out --graphs.")
-    plan = choose_plan(pins, draft.machine, draft.devices, draft.model, len(draft.recipe.slices))
+    plan = choose_plan(
+        pins, draft.machine, draft.devices, draft.model, most_replicas or len(draft.recipe.slices)
+    )
     plan = with_kernel_search(plan, draft)
-    fitting = arrangements(plan, pins, draft, room_of(plan, pins, draft))
+    room = room_of(plan, pins, draft)
+    try:
+        fitting = arrangements(plan, pins, draft, room)
+    except InputError as refusal:
+        if plan.on_gpus or pins.replicas or plan.replicas == 1 or room == pins.memory_limit:
+            raise
+        try:  # a CPU's replicas divide one memory
+            return _ruled_plans(pins, draft, plan.replicas // 2)
+        except InputError:
+            raise refusal from None
     return [_completed(arranged, pins, draft) for arranged in fitting]
 
 
@@ -102,7 +113,7 @@ def make_plan(
         return LiveTrials(team, draft, work, memory, tell, whole=start.frugal)
 
     if ruled.frugal:  # the speed options' trials would not fit
-        return _cheapest({plan: trials_from(plan) for plan in (ruled, *others)}, draft)
+        return _cheapest(team, {plan: trials_from(plan) for plan in (ruled, *others)}, draft)
     # A pinned compiler is left out of the trials, each of which would start it again.
     start = dataclasses.replace(plainest(ruled, pins), compile=False)
     trials = trials_from(start)
@@ -125,12 +136,20 @@ def make_plan(
     )
 
 
-def _cheapest(trials: dict[Plan, LiveTrials], draft: Draft) -> Planned:
-    if len(trials) == 1:
-        return Planned(*trials)
-    seconds = {plan: min(run_seconds(draft, plan, own.time(plan))) for plan, own in trials.items()}
-    best, *losers = sorted(seconds, key=seconds.__getitem__)
-    decisions = (Decision(arrangement_text(p), False, seconds[best] / seconds[p], "slower") for p in losers)
+def _cheapest(team: Team, trials: dict[Plan, LiveTrials], draft: Draft) -> Planned:
+    decisions = [
+        Decision("trials of precision and layout", False, reason="memory is tight, so those are by rule")
+    ]
+    seconds = {}
+    for plan, own in trials.items() if len(trials) > 1 else ():
+        try:
+            seconds[plan] = min(run_seconds(draft, plan, own.time(plan)))
+        except RunError as error:
+            team.restart()
+            gist = error.gist if isinstance(error, ReplicaError) else error
+            decisions.append(Decision(arrangement_text(plan), False, reason=f"it failed: {gist}"))
+    best, *losers = sorted(seconds, key=seconds.__getitem__) or [next(iter(trials))]
+    decisions += [Decision(arrangement_text(p), False, seconds[best] / seconds[p], "slower") for p in losers]
     return Planned(best, tuple(decisions), sum(own.seconds for own in trials.values()))
 
 

@@ -177,7 +177,8 @@ class Supervisor:
         plan = planned.plan if planned else None
         retreat = setbacks.after(fault, self._reached, plan, recipe, least, can_recompute=can_recompute)
         if retreat.recomputes:
-            self._pins = dataclasses.replace(self._pins, recompute=True)
+            precision = plan.precision if plan and checkpoints(path) else self._pins.precision
+            self._pins = dataclasses.replace(self._pins, recompute=True, precision=precision)
         self._team.restart(retreat.plan.replicas if retreat.plan else 1)
         self._planned = dataclasses.replace(planned, plan=retreat.plan) if planned and retreat.plan else None
         self._draft = dataclasses.replace(self._draft, recipe=retreat.recipe)

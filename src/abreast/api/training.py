@@ -11,7 +11,9 @@ from abreast.api.machines import agree, own_part
 from abreast.api.planning import with_winners
 from abreast.api.supervising import Brief, Supervisor
 from abreast.data.manifest import Manifest
+from abreast.data.sources.spool import spool_folder
 from abreast.engine.team import Team
+from abreast.errors import InputError
 from abreast.events import Finished, Listener, Note
 from abreast.hardware.machine import this_machine
 from abreast.hardware.membership import Membership
@@ -48,6 +50,8 @@ def train(
         else resuming.claim_default(choices, shared=bool(member))
     )
     with contextlib.closing(claim):
+        with contextlib.suppress(InputError, OSError):
+            spool_folder()  # whose lock says that the cache is in use
         if not claim.held and not member:
             raise claim.refusal()
         asked, amended = resuming.asked_digest(choices), list[str]()

@@ -25,9 +25,13 @@ JITTER_DRAWS = 5  # brightness, contrast, and a tint for each channel
 def resize(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
     if pixels.shape[:2] == size:
         return torch.from_numpy(pixels)
-    # torch's vectorised kernel wants uint8 in exactly this layout.
-    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    return F.interpolate(image, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+    return _resized(pixels, size, interpolation)[0].permute(1, 2, 0)
+
+
+def _resized(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
+    """As a batch of one in channels-last memory, which torch's vectorised kernel wants."""
+    image = np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2)
+    return F.interpolate(torch.from_numpy(image), size, mode=interpolation, antialias=True)
 
 
 def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
@@ -67,13 +71,16 @@ def crop_boxes(sizes: Ints, draws: Floats, recipe: Recipe, aspect: float | None 
 
 def random_crops(images: Sequence[Pixels], draws: Floats, recipe: Recipe) -> torch.Tensor:
     boxes = crop_boxes(np.array([image.shape[:2] for image in images]), draws, recipe).tolist()
-    batch = torch.empty((len(images), *recipe.image_size, 3), dtype=torch.uint8)
+    batch = np.empty((len(images), *recipe.image_size, 3), np.uint8)
+    # Views are NumPy's. Each of torch's would give up the interpreter lock, and queue for it again.
     for out, image, (top, left, rows, columns), mirror in zip(
         batch, images, boxes, mirrored(draws, recipe), strict=True
     ):
-        crop = resize(image[top : top + rows, left : left + columns], recipe.image_size, recipe.interpolation)
-        out.copy_(mirror_batch(crop[None])[0] if mirror else crop)
-    return batch
+        crop = _resized(
+            image[top : top + rows, left : left + columns], recipe.image_size, recipe.interpolation
+        )
+        out[:] = (crop.flip(3) if mirror else crop).numpy()[0].transpose(1, 2, 0)
+    return torch.from_numpy(batch)
 
 
 def margins(recipe: Recipe) -> Ints:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from abreast.engine.randomness import PortableDraws
@@ -48,10 +49,14 @@ def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], draws: Po
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return work(*args, **kwargs)
+        leaves, shape = tree_flatten((args, kwargs))  # the caller may go on to change a list that it gave
+
+        def from_leaves(*leaves: Any) -> Any:
+            positional, named = tree_unflatten(leaves, shape)
+            return work(*positional, **named)
+
         contexts = contextlib.nullcontext(), _as_it_was(_memento(layers), draws)
-        return checkpoint(
-            functools.partial(work, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts
-        )
+        return checkpoint(from_leaves, *leaves, use_reentrant=False, context_fn=lambda: contexts)
 
     return forward
 

@@ -4,6 +4,7 @@ Each unit's weights are gathered just before they are used, and each slice's gra
 So all replicas must pass through the model together, equally often.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from abreast.engine.group import Group
 from abreast.engine.holding import Holding
+from abreast.errors import RunError
 from abreast.models.weights import Stream, Tensors
 
 _FILED_UNDER = re.compile(r"^(model|average|best|optimizer/[^/]+)/")
@@ -27,11 +29,13 @@ class Shards(Holding):
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
         assert torch.distributed.group.WORLD
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
-        for module in (*map(model.get_submodule, units), model):
+        for number, module in enumerate((*map(model.get_submodule, units), model)):
             sharded: FSDPModule = fully_shard(module, mesh=mesh, reshard_after_forward=True)
             # The slices' losses are weighted already. And Gloo can only add.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+            module.register_forward_pre_hook(functools.partial(self._check_turn, number), prepend=True)
+        model.register_forward_hook(functools.partial(self._check_turn, -1))
 
     @torch.no_grad()
     def own(self, parameter: Tensor) -> Tensor:
@@ -66,6 +70,14 @@ class Shards(Holding):
             whole = torch.empty_like(like, device="cpu")
             super().fill({name: whole}, read, source)
             state[name].copy_(self._own_rows(whole) if self._shape_of(name) else whole)
+
+    def _check_turn(self, unit: int, *_: object) -> None:
+        """Or replicas that take different ways would put one unit together from the rows of two."""
+        if self._group.least([unit, -unit]) != [unit, -unit]:
+            raise RunError(
+                "The model takes different layers for different slices, so its weights cannot be sharded. "
+                "Give --no-shard."
+            )
 
     def _shape_of(self, name: str) -> torch.Size | None:
         """None for what every replica holds whole."""

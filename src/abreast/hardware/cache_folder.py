@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import os
 import shutil
 from collections.abc import Iterable
@@ -21,6 +22,9 @@ PURPOSES = {
     "trials": "scratch files of `abreast why`",
 }
 
+# Backup programs pass over a folder with this file. And a folder without it is not ours to clear.
+_TAG = "CACHEDIR.TAG"
+
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -37,7 +41,10 @@ def cache_folder(purpose: str) -> Path:
     root = cache_root()
     try:
         # Private, because it holds copies of the user's images.
-        (root / purpose).mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (part := root / purpose.partition("/")[0]).mkdir(mode=0o700, parents=True)
+            (part / _TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        (root / purpose).mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"Cannot write to the cache in {root} ({error.strerror}). Set ABREAST_CACHE to another folder."
@@ -46,17 +53,28 @@ def cache_folder(purpose: str) -> Path:
 
 
 def contents() -> list[Part]:
-    return [Part(name, size) for name in PURPOSES if (size := _size(cache_root() / name))]
+    return [Part(folder.name, _size(folder)) for folder in _own_folders(PURPOSES)]
 
 
 def clear(purposes: Iterable[str]) -> None:
-    """Nothing else is touched: ABREAST_CACHE may name a folder that holds other things."""
-    for folder in (cache_root() / purpose for purpose in purposes):
-        try:
-            if folder.exists():
+    folders = _own_folders(purposes)
+    try:
+        with contextlib.ExitStack() as held:
+            if {"spools", "downloads"} & {folder.name for folder in folders}:  # a run reads its images there
+                lock = held.enter_context((cache_folder("spools") / ".lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for folder in folders:
                 shutil.rmtree(folder)
-        except OSError as error:
-            raise InputError(f"Cannot clear {folder}: {error.strerror or error}.") from None
+    except BlockingIOError:
+        raise InputError(
+            "Another abreast command is using the cache. Clear it once that has ended."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot clear {cache_root()}: {error.strerror or error}.") from None
+
+
+def _own_folders(purposes: Iterable[str]) -> list[Path]:
+    return [folder for name in dict.fromkeys(purposes) if ((folder := cache_root() / name) / _TAG).is_file()]
 
 
 def _size(folder: Path) -> int:

@@ -19,7 +19,7 @@ class Call:
     """Memory is known by a serial number. Times are counts of what had been kept until then."""
 
     inputs: set[int]
-    versions: list[int]
+    versions: list[tuple[int, int]]
     began: int
     operations: float  # at first, those of the whole pass so far
     ended: int = 0
@@ -67,9 +67,8 @@ class Census:
             self.kept[serial] = None
 
     def _enter(self, name: str, _: nn.Module, *arguments: Any) -> None:
-        inputs = _tensors_in(arguments)
-        serials, versions = set(map(self._serial, inputs)), [tensor._version for tensor in inputs]
-        self.calls[name].append(Call(serials, versions, len(self.kept), self.operations))
+        serials = set(map(self._serial, _tensors_in(arguments)))
+        self.calls[name].append(Call(serials, _versions(arguments), len(self.kept), self.operations))
 
     def _leave(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if isinstance(module, nn.Conv2d | nn.Linear):
@@ -81,7 +80,12 @@ class Census:
         call = self.calls[name][-1]
         call.ended, call.operations = len(self.kept), self.operations - call.operations
         call.outputs = set(map(self._serial, _tensors_in(output))) - self._weights
-        call.changes_input = call.versions != [tensor._version for tensor in _tensors_in((args, kwargs))]
+        call.changes_input = call.versions != _versions((args, kwargs))
+
+
+def _versions(value: Any) -> list[tuple[int, int]]:
+    """They change if a tensor does, or a list that holds it."""
+    return [(id(tensor), tensor._version) for tensor in _tensors_in(value)]
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

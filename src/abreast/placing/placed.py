@@ -17,7 +17,7 @@ from abreast.placing.reading import Reader
 from abreast.placing.rehearsal import Conduct
 from abreast.placing.running import Runner
 from abreast.placing.tracing import Inputs
-from abreast.placing.untouched import generators_kept, plain_attributes
+from abreast.placing.untouched import generators_kept, settings_of
 
 MOST_PROGRAMS = 8
 
@@ -40,15 +40,12 @@ class Dispatcher:
             return moved(self.module(*positional, **named), self.home)
         if not self.reader:
             return run_by_children(self.module, inputs, self.devices, self.home)
-        # A trace has fixed whatever is no tensor, such as whether it trains.
-        leaves, shape = tree_flatten(inputs)
-        fixed = (None if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
-        key = shape, *fixed, *map(plain_attributes, self.reader.opened)
-        if key not in self._runners:
+        if not (runner := self._runners.get(_key(self.reader, inputs))):
             if len(self._runners) >= MOST_PROGRAMS:
                 self._runners.clear()
-            self._runners[key] = self._runner(self.reader, inputs)
-        return self._runners[key](tensors_in(inputs), self.home)
+            runner = self._runner(self.reader, inputs)
+            self._runners[_key(self.reader, inputs)] = runner
+        return runner(tensors_in(inputs), self.home)
 
     def _runner(self, reader: Reader, inputs: Inputs) -> Runner:
         try:
@@ -66,9 +63,18 @@ class Dispatcher:
             choices = [homes.get(id(tensor)) for tensor in step.tensors()]
             choices += [self.devices.get(step.name), *(devices[n] for n in earlier), *self.devices.values()]
             devices.append(next(filter(None, choices)))
+            for tensor in (tensor for tensor in step.tensors() if id(tensor) not in homes):  # of a new child
+                tensor.data, homes[id(tensor)] = tensor.data.to(devices[-1].home), devices[-1]
             ranks.append((max([starts.get(step.name, 0), *(ranks[n][0] for n in earlier)]), number))
         order = sorted(range(len(steps)), key=ranks.__getitem__)
         return Runner(_drawing_in_turn(program, conducts, devices, order), devices, order)
+
+
+def _key(reader: Reader, inputs: Inputs) -> Hashable:
+    """A trace has fixed whatever is no tensor, such as whether the module trains."""
+    leaves, shape = tree_flatten(inputs)
+    fixed = (None if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
+    return shape, *fixed, *map(settings_of, reader.opened)
 
 
 def _drawing_in_turn(

@@ -34,8 +34,8 @@ class Reader:
                     if isinstance(s.call, nn.Module)
                     for part in s.call.modules()
                 }
-                self.opened = self.opened or [
-                    part for part in self._module.modules() if id(part) not in steps
+                self.opened += [
+                    m for m in self._module.modules() if id(m) not in steps and m not in self.opened
                 ]
                 return program, conducts, output
             except UntraceableError as error:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -67,7 +68,7 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, whole: Collection[type]) -> None:
         super().__init__()
-        self._whole, self._within = whole, [""]
+        self._whole, self._within, self._modes = whole, [""], _modes()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         is_ours = _path(module_qualified_name) and (
@@ -93,9 +94,32 @@ class _Tracer(fx.Tracer):
         return answer
 
     def create_node(self, *arguments: Any, **options: Any) -> fx.Node:
+        if _modes() != self._modes:  # none of which a trace records
+            raise UntraceableError(self._within[-1], "it uses no_grad, autocast or an autograd.Function")
         node = super().create_node(*arguments, **options)
         node.meta["owner"] = self._within[-1]
         return node
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, Tensor) and a.grad_fn:
+            raise UntraceableError(
+                self._within[-1], "it computes with parameters that it has not read by name"
+            )
+        return super().create_arg(a)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+
+class _Proxy(fx.Proxy):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "grad", "requires_grad"):
+            raise fx.proxy.TraceError(f"it sets a tensor's {name}")
+        super().__setattr__(name, value)
+
+
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
 
 
 def _path(in_caller: str) -> str:

@@ -37,8 +37,12 @@ class Snapshot:
             (held.update if isinstance(held, dict) else held.extend)(contents)
 
 
-def plain_attributes(module: nn.Module) -> tuple[Any, ...]:
-    return tuple(value for value in vars(module).values() if isinstance(value, _PLAIN))
+def settings_of(module: nn.Module) -> tuple[Any, ...]:
+    """Its attributes, children and hooks, as far as a trace may have fixed them. Tensors are read afresh."""
+    values = (value for name, value in vars(module).items() if name not in ("_parameters", "_buffers"))
+    return tuple(
+        tuple(_marks(value if isinstance(value, list | tuple | dict) else [value])) for value in values
+    )
 
 
 def generator_states(device: Device | None = None) -> tuple[Any, ...]:
@@ -89,6 +93,6 @@ def hooks_muted(tensors: Sequence[Tensor]) -> Iterator[None]:
             hooks.update(entries)
 
 
-def _marks(contents: list[Any] | dict[Any, Any]) -> list[Any]:
+def _marks(contents: Sequence[Any] | dict[Any, Any]) -> list[Any]:
     values = contents.values() if isinstance(contents, dict) else contents
     return [repr(value) if isinstance(value, _PLAIN) else id(value) for value in values]

@@ -9,6 +9,7 @@ from abreast.recipe import Recipe
 
 # Libraries' working space and the loader's. The factors below are fitted to `benchmarks/placement.py memory`.
 OVERHEAD_BYTES = {"cpu": 64 * 2**20, "cuda": 256 * 2**20}
+IMPORTED_BYTES = 96 * 2**20  # recomputing and sharding both load torch's compiler
 ACTIVATION_SCALE = {"fp64": 2.0, "fp32": 1.0, "bf16": 0.6, "fp16": 0.6}  # norms and losses stay in fp32
 WORKING_OUTPUTS = 4  # an input, its gradient and the output's, and a copy in the kernel's own layout
 # A unit's weights as they arrive and as they are used, and the next unit's; its gradient, packed and summed.
@@ -50,6 +51,7 @@ def footprint(plan: Plan, recipe: Recipe, model: ModelFacts) -> Footprint:
         weights + model.parameter_bytes * bool(recipe.pretrained or recipe.init or wide > 1)
     )
     overhead = OVERHEAD_BYTES["cpu" if on_host else "cuda"]
+    overhead += IMPORTED_BYTES * bool(on_host and (plan.sharded or again))
     return Footprint(state, round(activations), round(working + overhead), building)
 
 

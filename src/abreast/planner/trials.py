@@ -139,7 +139,9 @@ class LiveTrials:
         self, question: str, plan: Plan, kind: type[Value], measure: Callable[[], Any], may_fail: bool = False
     ) -> Value:
         if question not in self._asked:
-            outcome = self._memory.recall(question) or self._try(question, plan, measure, may_fail)
+            outcome = self._memory.recall(question)
+            if not outcome or (outcome.failure and not may_fail and _name(plan) == _name(self._work.plan)):
+                outcome = self._try(question, plan, measure, may_fail)
             self._asked[question] = outcome
             self.spent += outcome.seconds
         if failure := self._asked[question].failure:

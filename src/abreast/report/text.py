@@ -97,7 +97,7 @@ def _decision_lines(decisions: Sequence[Decision], seconds: float) -> Iterator[s
     yield from wrapped(
         "; ".join(f"{', '.join(options)}: {why}" for why, options in by_reason.items()), " not    ", " " * 8
     )
-    if decisions:
+    if seconds or any(decision.gain for decision in decisions):
         yield " trials " + (f"took {seconds:.1f} s" if seconds else "are remembered; --tune repeats them")
 
 

@@ -100,7 +100,7 @@ def make_room() -> None:
             fcntl.flock(_lock(folder), fcntl.LOCK_EX | fcntl.LOCK_NB)
             room = min(BUDGET, shutil.disk_usage(folder).free // 2)
             for file in sorted(os.scandir(folder), key=lambda file: -file.stat().st_mtime):
-                if file.stat().st_mtime < _began and file.name != ".lock":
+                if file.stat().st_mtime < _began and file.name not in (".lock", "CACHEDIR.TAG"):
                     room -= 0 if file.name.endswith(".partial") else file.stat().st_size
                     if room < 0 or file.name.endswith(".partial"):
                         os.unlink(file)
