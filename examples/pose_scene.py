@@ -1,7 +1,7 @@
 """A camera wanders about a clearing, and the model is to say where it is and which way it looks.
 
     pip install panda3d
-    abreast train examples/pose_scene.py:render --angles yaw --image-size 96x128 --steps 700 --lr 0.001
+    abreast train examples/pose_scene.py:render --angles yaw --image-size 96x128 --steps 480 --lr 0.001
 
 Panda3D draws into memory with its own software renderer, so this needs neither a display nor a GPU.
 """

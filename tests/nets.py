@@ -249,3 +249,15 @@ class Skipping(nn.Sequential):
 def skipping(classes):
     layers = Skipping(*(nn.Linear(32, 32) for _ in range(6)))
     return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 32), layers, nn.Linear(32, classes))
+
+
+class Hungry(nn.Sequential):
+    def forward(self, x):
+        """It runs out of memory in training, unless its blocks are recomputed."""
+        if "forward" not in vars(self[0]) and len(x) > 2 and self.training:
+            torch.empty(2**60)
+        return super().forward(x)
+
+
+def hungry(classes):
+    return Hungry(*(block(3, 3) for _ in range(4)), nn.Flatten(), nn.Linear(3 * 8 * 8, classes))

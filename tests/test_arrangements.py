@@ -1,6 +1,7 @@
 """Recomputed activations and sharded weights change the memory that a run takes, and nothing else."""
 
 import contextlib
+import dataclasses
 import re
 import sys
 import time
@@ -9,12 +10,16 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import Background, abreast, answer, events, notes, refusal, train, train_arguments
+from recipes import GB, MB, RESNET, draft, machine
 from test_one_result import EVERYTHING, assert_close
 from test_survival import cut_short
 
+from abreast.api.planning import ruled_plan
+from abreast.errors import InputError
+from abreast.models.facts import Anatomy, Block
+from abreast.plan import Pins
 from abreast.runs.folder import open_run
 
-MB = 2**20
 NOISY = f"{EVERYTHING} --model nets:stacked --precision fp64 --save-every 2 --keep 9 --patience 3"
 
 
@@ -144,3 +149,54 @@ def test_a_gpu_keeps_under_the_limit(colours):
     assert train(colours, "limited", f"{flags} --memory-limit {limit}")["memory"] <= limit
     assert plan_of("limited").recomputed
     assert not notes("limited")
+
+
+def test_running_out_of_memory_with_a_given_slice_leads_to_recomputing(colours):
+    flags = "--model nets:hungry --image-size 8 --batch-size 4 --slice-size 4 --steps 2 --replicas 1"
+    assert train(colours, "run", flags)["steps"] == 2
+    assert "start again, and recompute" in notes("run")
+
+
+def planned(gpus, gigabytes, activations, where=None, **pins):
+    """A model of 32 like blocks, on cards of 40 GB. Activations are those of a slice of 8."""
+    weights, kept = gigabytes * GB // 32, activations * GB // 8 // 32
+    blocks = tuple(Block((str(n),), weights, kept, kept, kept * 9 // 10, 10**9) for n in range(32))
+    anatomy = Anatomy(blocks, tuple((str(n), weights) for n in range(32)), weights // 4, kept // 10)
+    sizes = {"parameter_bytes": 32 * weights, "trained_bytes": 32 * weights, "activation_bytes": 32 * kept}
+    work = draft(where or machine(64, gpus), batch_size=64, slice_size=8)
+    model = dataclasses.replace(RESNET, anatomy=anatomy, **sizes)
+    return ruled_plan(Pins(precision="fp32", **pins), dataclasses.replace(work, model=model))
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "activations", "sharded", "recomputed"),
+    [
+        (2, 20, False, range(1)),
+        (2, 40, False, range(8, 16)),
+        (20, 10, True, range(1)),
+        (20, 60, True, range(16, 32)),
+    ],
+)
+def test_eight_cards_take_the_cheapest_that_fits(gigabytes, activations, sharded, recomputed):
+    plan = planned(8, gigabytes, activations)
+    assert (plan.replicas, plan.sharded, plan.memory_need < 39 * GB) == (8, sharded, True)
+    assert len(plan.recomputed) in recomputed
+
+
+def test_a_cpu_takes_fewer_replicas_before_it_gives_up():
+    assert planned(0, 0, 0, dataclasses.replace(machine(8), memory=3 * GB)).replicas == 4
+
+
+@pytest.mark.parametrize(
+    ("gpus", "pins", "message"),
+    [
+        (2, {}, r"GB is missing.*would help: 3 GPUs; or --optimizer sgd"),
+        (8, {"exact": True}, r"not sharded: that does not go with --exact.*leaving out --exact"),
+        (8, {"shard": False}, "leaving out --no-shard"),
+        (1, {"shard": True}, "only one replica. Leave out --shard"),
+        (0, {"graphs": True}, "they need a GPU. Leave out --graphs"),
+    ],
+)
+def test_refusals_say_what_would_help(gpus, pins, message):
+    with pytest.raises(InputError, match=message):
+        planned(gpus, 18, 4, **pins)

@@ -186,13 +186,7 @@ class Recipe(TfSettings, Selection):
 
     @property
     def varies(self) -> bool:
-        """Whether two views of an image differ."""
-        return (
-            self.augment != "none"
-            or self.flip
-            or self.jitter > 0
-            or self.preprocessing not in ("none", "lenet")
-        )
+        return views_differ(vars(self))
 
     @property
     def has_penalty(self) -> bool:
@@ -248,3 +242,9 @@ def override(base: Choices, changes: Choices) -> Choices:
     if changes.keys() & {"data", "val", "query", "val_query", "val_frames"}:
         base = {name: value for name, value in base.items() if name not in KEPT}
     return base | changes
+
+
+def views_differ(choices: Choices) -> bool:
+    """Whether augmentation can make two of one image."""
+    is_drawn = choices.get("preprocessing", "none") not in ("none", "lenet")
+    return bool(choices["augment"] != "none" or choices["flip"] or choices.get("jitter") or is_drawn)

@@ -6,12 +6,13 @@ from abreast.data.cache import Demand
 from abreast.data.decode import MAX_PIXELS
 from abreast.data.survey import DataFacts
 from abreast.recipe import Recipe
+from abreast.tf_settings import VGG_SIDES
 
 
 def least_side(recipe: Recipe, *, cropped: bool) -> int:
     """A short side at which even the smallest part that is cut out has the model's size."""
     if recipe.has_preprocessing:  # two of slim's ways never resize
-        sides = {"vgg": 512, "inception": 4 * max(recipe.image_size)}
+        sides = {"vgg": VGG_SIDES[1], "inception": 4 * max(recipe.image_size)}
         return max(sides.get(recipe.preprocessing, MAX_PIXELS), *recipe.image_size)
     zooms_in = cropped and recipe.augment in ("crop", "zoom")
     smallest_part = math.sqrt(recipe.min_crop * 3 / 4) if zooms_in else recipe.centre

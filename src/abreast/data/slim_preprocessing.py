@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from abreast.data.decode import Pixels
 from abreast.data.draws import Floats
 from abreast.recipe import Recipe, Size
-from abreast.tf_settings import PREPROCESSING
+from abreast.tf_settings import PREPROCESSING, VGG_SIDES
 
 Levels = NDArray[np.float32]
 
 _CROP_TRIES = 20
 DRAWS = 6 + 2 * _CROP_TRIES  # mirror, down, across, three for colour or scale, and then a crop's shapes
 
-_VGG_SIDES = (256, 512)
 _LEAST_CROP = 0.1  # of the area
 _GREY = np.array([0.2989, 0.587, 0.114], np.float32)
 
@@ -37,7 +36,7 @@ def preprocessed(images: Sequence[Pixels], draws: Floats | None, recipe: Recipe)
 
 
 def _vgg(image: Pixels | Levels, draws: Floats | None, size: Size) -> Levels:
-    least, most = _VGG_SIDES
+    least, most = VGG_SIDES
     short = max(least if draws is None else least + int(draws[3] * (most - least + 1)), *size)
     sides = np.rint(
         np.float32(short) / np.float32(min(image.shape[:2])) * np.array(image.shape[:2], np.float32)

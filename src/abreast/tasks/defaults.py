@@ -8,7 +8,7 @@ from abreast.data.survey import DataFacts
 from abreast.data.user_code import is_reference
 from abreast.errors import InputError
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelFacts
-from abreast.recipe import METRICS, Choices, steps_in
+from abreast.recipe import METRICS, Choices, steps_in, views_differ
 from abreast.tf_settings import PREPROCESSING, TF_OPTIMIZERS
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
@@ -74,9 +74,8 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
     c.setdefault("augment", "shift" if small else "crop")
     c.setdefault("min_crop", 0.35)
-    varies = c["augment"] != "none" or c["flip"] or c.get("jitter") or c.get("preprocessing") in PREPROCESSING
     fresh = c.get("mixup") or c.get("cutmix") or data.opening
-    c.setdefault("views", (2 if varies else 1) if head_only and not fresh else 0)
+    c.setdefault("views", (2 if views_differ(c) else 1) if head_only and not fresh else 0)
     c.setdefault("batch_size", max(_batch_size(task, data.train_images, small), c.get("slice_size", 1)))
     if task == "detect":  # statistics of a few large images are too noisy to normalise by
         c.setdefault("freeze_norm", is_trained and c.get("slice_size", 1) < LEAST_FOR_BATCH_NORM)
