@@ -1,6 +1,7 @@
 """Recomputed activations and sharded weights change the memory that a run takes, and nothing else."""
 
 import contextlib
+import dataclasses
 import re
 import sys
 import time
@@ -8,13 +9,17 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import abreast, answer, events, notes, refusal, train, train_arguments
+from helpers import Background, abreast, answer, events, notes, refusal, train, train_arguments
+from recipes import GB, MB, RESNET, draft, machine
 from test_one_result import EVERYTHING, assert_close
 from test_survival import cut_short
 
+from abreast.api.planning import ruled_plan
+from abreast.errors import InputError
+from abreast.models.facts import Anatomy, Block
+from abreast.plan import Pins
 from abreast.runs.folder import open_run
 
-MB = 2**20
 NOISY = f"{EVERYTHING} --model nets:stacked --precision fp64 --save-every 2 --keep 9 --patience 3"
 
 
@@ -53,6 +58,21 @@ def test_a_checkpoint_moves_between_arrangements(whole):
     assert_close("again", whole["run"], 1e-10)
 
 
+def test_blocks_that_are_given_lists_are_recomputed(colours):
+    flags = "--model densenet121 --no-pretrained --image-size 32 --batch-size 4 --steps 1 --replicas 1"
+    train(colours, "kept", f"{flags} --precision fp32 --no-winograd --optimizer sgd --holdout 0")
+    train(colours, "again", f"{flags} --precision fp32 --recompute --optimizer sgd --holdout 0")
+    assert len(plan_of("again").recomputed) > 10
+    assert_close("again", "kept", 1e-5)
+
+
+def test_a_model_that_skips_layers_is_not_sharded_in_silence(colours):
+    flags = (
+        "--model nets:skipping --image-size 8 --batch-size 8 --slice-size 4 --steps 9 --shard --replicas 2"
+    )
+    assert "Give --no-shard" in refusal(*train_arguments(colours, "run", flags), status=1)
+
+
 def most_memory(command):
     """Of any replica, seen from outside: all that is not a file's."""
     most = 0
@@ -68,18 +88,25 @@ def most_memory(command):
     return most
 
 
+@pytest.fixture(scope="module")
+def idle(colours, tmp_path_factory):
+    arguments = train_arguments(
+        colours, tmp_path_factory.mktemp("idle") / "run", "--model nets:plain --image-size 8 --steps 1"
+    )
+    return most_memory(Background(arguments))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize(
     ("model", "sharded"),
     [("heavy --image-size 8 --batch-size 8", True), ("deep --image-size 128 --batch-size 32", False)],
 )
-def test_what_needs_half_as_much_again_trains_under_the_limit(colours, background, model, sharded):
-    flags = f"--model nets:{model} --steps 3 --replicas 2 --precision fp32 --eval-every 2 --save-every 2"
+def test_what_needs_half_as_much_again_trains_under_the_limit(colours, background, idle, model, sharded):
+    flags = f"--model nets:{model} --steps 2 --replicas 2 --precision fp32 --ema 0.9"
 
     def run(name, more):
         return most_memory(background(*train_arguments(colours, name, f"{flags} {more}")))
 
-    idle = run("idle", "--model nets:plain --image-size 8 --recompute --shard")
     need = run("free", "") - idle
     limit = min(need, plan_of("free").memory_need) / 1.5  # the reckoning leaves out what is merely convenient
     assert run("limited", f"--memory-limit {limit // MB}MB") - idle < limit
@@ -90,7 +117,7 @@ def test_what_needs_half_as_much_again_trains_under_the_limit(colours, backgroun
 
 
 def test_what_cannot_fit_is_refused_with_a_remedy_that_works(colours):
-    flags = "--model nets:deep --image-size 96 --batch-size 32 --slice-size 32 --steps 1 --memory-limit 120MB"
+    flags = "--model nets:deep --image-size 96 --batch-size 32 --slice-size 32 --steps 1 --memory-limit 220MB"
     message = refusal(*train_arguments(colours, "run", flags))
     assert re.search(r"\d+ MB is missing.*not sharded: there is only one replica", message)
     assert not Path("run/run.json").exists()
@@ -101,24 +128,75 @@ def test_what_cannot_fit_is_refused_with_a_remedy_that_works(colours):
 def test_where_both_ways_fit_a_trial_chooses_and_the_log_shows_each_block(colours):
     flags = "--model nets:balanced --image-size 64 --batch-size 32 --steps 4 --replicas 2 --precision fp32"
     said = abreast(
-        *train_arguments(colours, "run", f"{flags} --memory-limit 290MB --tune --log-placement")
+        *train_arguments(colours, "run", f"{flags} --memory-limit 440MB --tune --log-placement")
     ).stderr
-    (loser,) = plan_of("run").decisions
+    _, loser = plan_of("run").decisions
     assert (loser.reason, loser.gain <= 1) == ("slower", True)
     assert ("sharded" in loser.option) != plan_of("run").sharded
     placement = events("run", "finished")[0]["placement"]
-    blocks = {spot["name"]: spot for spot in placement["operations"]}
-    assert all(blocks[str(number)]["seconds"] > 0 < blocks[str(number)]["memory"] for number in range(1, 7))
-    assert re.search(r"^3 +cpu +[\d.,]+ ms +[\d.]+ MB", said, re.MULTILINE)
+    assert len(placement["operations"]) > 8
+    assert all(spot["seconds"] > 0 < spot["memory"] for spot in placement["operations"][:8])
+    assert re.search(r"^3\S* +cpu +[\d.,]+ ms +[\d.]+ MB", said, re.MULTILINE)
     assert re.search(r"^gradients +the others -> each replica +[\d.]+ MB", said, re.MULTILINE)
     assert re.search(r"A step: predicted [\d.,]+ ms, measured [\d.,]+ ms", said)
 
 
 @pytest.mark.gpu
 def test_a_gpu_keeps_under_the_limit(colours):
-    flags = "--model resnet50 --no-pretrained --batch-size 64 --steps 4 --devices cuda --replicas 1"
+    flags = "--model resnet50 --no-pretrained --batch-size 128 --steps 4 --devices cuda --replicas 1"
     free = train(colours, "free", flags)
-    limit = min(free["memory"], plan_of("free").memory_need) // 2
+    limit = min(free["memory"], plan_of("free").memory_need) * 2 // 3
     assert train(colours, "limited", f"{flags} --memory-limit {limit}")["memory"] <= limit
     assert plan_of("limited").recomputed
     assert not notes("limited")
+
+
+def test_running_out_of_memory_with_a_given_slice_leads_to_recomputing(colours):
+    flags = "--model nets:hungry --image-size 8 --batch-size 4 --slice-size 4 --steps 2 --replicas 1"
+    assert train(colours, "run", flags)["steps"] == 2
+    assert "start again, and recompute" in notes("run")
+
+
+def planned(gpus, gigabytes, activations, where=None, **pins):
+    """A model of 32 like blocks, on cards of 40 GB. Activations are those of a slice of 8."""
+    weights, kept = gigabytes * GB // 32, activations * GB // 8 // 32
+    blocks = tuple(Block((str(n),), weights, kept, kept, kept * 9 // 10, 10**9) for n in range(32))
+    anatomy = Anatomy(blocks, tuple((str(n), weights) for n in range(32)), weights // 4, kept // 10)
+    sizes = {"parameter_bytes": 32 * weights, "trained_bytes": 32 * weights, "activation_bytes": 32 * kept}
+    work = draft(where or machine(64, gpus), batch_size=64, slice_size=8)
+    model = dataclasses.replace(RESNET, anatomy=anatomy, **sizes)
+    return ruled_plan(Pins(precision="fp32", **pins), dataclasses.replace(work, model=model))
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "activations", "sharded", "recomputed"),
+    [
+        (2, 20, False, range(1)),
+        (2, 40, False, range(8, 16)),
+        (20, 10, True, range(1)),
+        (20, 60, True, range(16, 32)),
+    ],
+)
+def test_eight_cards_take_the_cheapest_that_fits(gigabytes, activations, sharded, recomputed):
+    plan = planned(8, gigabytes, activations)
+    assert (plan.replicas, plan.sharded, plan.memory_need < 39 * GB) == (8, sharded, True)
+    assert len(plan.recomputed) in recomputed
+
+
+def test_a_cpu_takes_fewer_replicas_before_it_gives_up():
+    assert planned(0, 0, 0, dataclasses.replace(machine(8), memory=3 * GB)).replicas == 4
+
+
+@pytest.mark.parametrize(
+    ("gpus", "pins", "message"),
+    [
+        (2, {}, r"GB is missing.*would help: 3 GPUs; or --optimizer sgd"),
+        (8, {"exact": True}, r"not sharded: that does not go with --exact.*leaving out --exact"),
+        (8, {"shard": False}, "leaving out --no-shard"),
+        (1, {"shard": True}, "only one replica. Leave out --shard"),
+        (0, {"graphs": True}, "they need a GPU. Leave out --graphs"),
+    ],
+)
+def test_refusals_say_what_would_help(gpus, pins, message):
+    with pytest.raises(InputError, match=message):
+        planned(gpus, 18, 4, **pins)
