@@ -2,6 +2,7 @@
 
 from abreast.api.adopting import adopt, check_start, score_start
 from abreast.api.explaining import timeline_of, why_recipe, why_run
+from abreast.api.exporting import export
 from abreast.api.inspecting import inspect_data
 from abreast.api.looking import look_at_devices
 from abreast.api.training import resume, train
@@ -11,6 +12,7 @@ __all__ = [
     "adopt",
     "check_start",
     "evaluate",
+    "export",
     "follow",
     "inspect_data",
     "look_at_devices",

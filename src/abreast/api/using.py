@@ -2,33 +2,38 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.api.drafting import describe, find_machine, select
-from abreast.data.damage import holding_problems, limit_damage
+from abreast.data.damage import Omissions, limit_damage
 from abreast.data.dataset import Dataset, for_predicting, for_rescoring, for_scoring
+from abreast.data.item import Item, Place
 from abreast.data.live.opening import with_frames
 from abreast.data.live.studio import Studio
 from abreast.data.sources.catalogue import lasting_name
+from abreast.data.unlabelled import unlabelled_items
 from abreast.engine import orders
 from abreast.engine.team import Team
 from abreast.errors import InputError
-from abreast.events import Listener, Note, Scored
+from abreast.events import Listener, Note, Scored, Working
 from abreast.hardware.machine import this_machine
 from abreast.plan import Pins
 from abreast.planner.choose import choose_plan, likely_replicas
 from abreast.planner.devices import usable_devices
-from abreast.recipe import Choices
+from abreast.recipe import Choices, Selection
 from abreast.runs.checkpoints import checkpoints
 from abreast.runs.claim import is_claimed
 from abreast.runs.folder import Run, holds_run, open_run
 
 POLL_SECONDS = 0.25
 START_SECONDS = 10.0  # for a training command that was started at the same time
+# Replicas wait for each other between rounds of predicting, so those grow until either limit is met.
+ROUND_SECONDS, MOST_IN_A_ROUND = 1.0, 8192
 
 
 def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored:
@@ -97,26 +102,51 @@ def _labelled(run: Run, choices: Choices, pins: Pins, tell: Listener) -> Dataset
     return dataset
 
 
+class Prediction(NamedTuple):
+    place: Place  # of the image
+    answer: dict[str, Any]
+
+
 def predict(
-    path: Path, images: Sequence[str], pins: Pins, tell: Listener, *, for_boxes: str = ""
-) -> list[dict[str, Any]]:
+    path: Path, paths: Sequence[str], choices: Choices, pins: Pins, tell: Listener, *, for_boxes: str = ""
+) -> Generator[Prediction, None, None]:
     """In the order given. An image that cannot be read is reported and left out.
 
-    `for_boxes` names something that the caller wants, and that only a detector can give.
+    `choices` say how tables are read. `for_boxes` names something that the caller wants, and that only a
+    detector can give.
     """
     run = open_run(path)
-    if for_boxes and run.recipe.task != "detect":
-        raise InputError(f"{for_boxes} is for a detector, and {path} was trained to {run.recipe.task}.")
-    dataset = for_predicting(images, run.recipe.task, run.outputs, tell)
-    listen, problems = holding_problems(tell)
-    with run.weights(tell) as weights, _model_at_work(run, weights, dataset, pins, listen) as team:
-        shares = team.ask_all(orders.Predict(), listen)
-    answers = {row: answer for share in shares for row, answer in share.items()}
-    if not answers:
-        raise InputError(f"No image can be read. {problems[0].path}: {problems[0].reason}.")
-    for problem in problems:
-        tell(problem)
-    return [{"path": dataset.index.name(row)} | answers[row] for row in sorted(answers)]
+    recipe = run.recipe
+    if for_boxes and recipe.task != "detect":
+        raise InputError(f"{for_boxes} is for a detector, and {path} was trained to {recipe.task}.")
+    selection = Selection(**{"data": "", "image_column": recipe.image_column, "task": recipe.task} | choices)
+    omissions = Omissions(tell)
+    items = unlabelled_items(paths, selection, omissions)
+    # So many show how many replicas will have work.
+    if first := list(itertools.islice(items, min(MOST_IN_A_ROUND, 256 * recipe.scoring_chunk))):
+        sample = for_predicting(first, recipe.task, run.outputs)
+        with run.weights(tell) as weights, _model_at_work(run, weights, sample, pins, tell) as team:
+            for prediction in _in_rounds(team, run, itertools.chain(first, items), omissions):
+                omissions.release()
+                yield prediction
+    omissions.conclude()
+
+
+def _in_rounds(team: Team, run: Run, items: Iterator[Item], tell: Listener) -> Iterator[Prediction]:
+    """No images are listed or dealt out until the last ones' answers are taken, so nothing can pile up.
+
+    A round is a whole number of chunks for each replica, so its length changes no answer.
+    """
+    size, done = run.recipe.scoring_chunk * len(team.pids), 0
+    while dealt := list(itertools.islice(items, size)):
+        began, dataset = time.monotonic(), for_predicting(dealt, run.recipe.task, run.outputs)
+        shares = team.ask_all(orders.Predict(dataset), tell)
+        if time.monotonic() - began < ROUND_SECONDS and 2 * size <= MOST_IN_A_ROUND:
+            size *= 2
+        answers = {row: answer for share in shares for row, answer in share.items()}
+        for row in sorted(answers):
+            yield Prediction(dealt[row].place, {"path": dealt[row].name} | answers[row])
+        tell(Working("predicting", done := done + len(dealt)))
 
 
 @contextlib.contextmanager

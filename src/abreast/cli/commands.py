@@ -16,6 +16,7 @@ COMMANDS = {
     "data": ("data", "show what would be trained on, and what is wrong with it"),
     "eval": ("evaluate", "score a run's model on labelled images"),
     "predict": ("predict", "say what a run's model sees in some images"),
+    "export": ("export", "write a run's model as ONNX, or for torch.export or timm"),
     "slim": ("slim", "run TF-Slim's command lines"),
     "cache": ("cache", "show what is cached, or clear it"),
     "completion": ("completion", "print a script that completes commands and flags in a shell"),

@@ -1,28 +1,31 @@
 """Say what a run's model sees in some images."""
 
 import argparse
+import contextlib
+import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from abreast import api
-from abreast.cli.flags import SCORING_PINS, Parser, given, pins, print_json
-from abreast.report.display import display
-from abreast.report.pictures import write_pictures
-from abreast.report.scores import answer_cells
-from abreast.report.text import printable
+from abreast.cli.flags import SCORING_PINS, Parser, given, pins
+from abreast.errors import InputError
+from abreast.recipe import SELECTION_SETTINGS
+from abreast.report.answers import JSON, TEXT, USUAL_SCORE, AnswerWriter, answer_file, with_scores_from
+from abreast.report.display import Display, display, stderr_console
+from abreast.report.pictures import write_picture
+from abreast.report.text import count, printable
 from abreast.settings import Setting, below_one
 
-USUAL_SCORE = 0.5
-
-_BOXES = {
-    "min_score": Setting(below_one, "SCORE", f"least that a box needs; {USUAL_SCORE}, but 0 with --json")
-}
+_BOXES = {"min_score": Setting(below_one, "SCORE", f"least that a box needs; {USUAL_SCORE}, but 0 in JSON")}
+_TABLES = {name: SELECTION_SETTINGS[name] for name in ("image_column", "image_root", "query")}
 
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder that `abreast train` wrote")
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders or tables of them")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="write the answers to a .csv, .jsonl or .json"
+    )
     parser.add_argument(
         "--draw",
         type=Path,
@@ -31,32 +34,47 @@ def add_flags(parser: Parser) -> None:
         metavar="DIR",
         help="write pictures with the boxes",
     )
-    parser.add_settings("boxes", _BOXES)
     parser.add_json()
+    parser.add_settings("tables", _TABLES)
+    parser.add_settings("boxes", _BOXES)
     parser.add_settings("plan: where and how", SCORING_PINS)
 
 
 def run(values: argparse.Namespace) -> None:
     least = given(values, _BOXES).get("min_score")
     for_boxes = "--draw" if values.draw else "--min-score" * (least is not None)
-    with display() as tell:
-        answers = api.predict(values.run, values.paths, pins(values), tell, for_boxes=for_boxes)
-    likely = _with_scores_from(USUAL_SCORE if least is None else least, answers)
-    if values.json:  # by default all that scoring sees, so that it can be scored elsewhere
-        print_json(_with_scores_from(least or 0, answers))
-    else:
-        for answer in likely:
-            for cells in answer_cells(answer):
-                print(*map(printable, [answer["path"], *cells]), sep="\t")
+    least_drawn, images = USUAL_SCORE if least is None else least, 0
+    printed = None
+    if values.json or not values.out:
+        printed = AnswerWriter(sys.stdout, JSON if values.json else TEXT, least)
+    with contextlib.ExitStack() as stack:
+        saved = None
+        if values.out:
+            _check_apart(values.out, values.paths, values.run)
+            saved = stack.enter_context(answer_file(values.out, least))
+        # A live view would draw over the answers.
+        tell = Display(stderr_console(), None) if printed else stack.enter_context(display())
+        predictions = api.predict(
+            values.run, values.paths, given(values, _TABLES), pins(values), tell, for_boxes=for_boxes
+        )
+        for place, answer in stack.enter_context(contextlib.closing(predictions)):
+            images += 1
+            for writer in filter(None, (printed, saved)):
+                writer.write(answer)
+            sys.stdout.flush()
+            if values.draw:
+                write_picture(with_scores_from(least_drawn, answer), place, values.draw)
+    if printed:
+        printed.finish()
+    if values.out:
+        print(printable(f"The answers for {count(images, 'image')} are in {values.out}."), file=sys.stderr)
     if values.draw:
-        write_pictures(likely, values.draw)
-        print(f"The pictures are in {printable(str(values.draw))}.", file=sys.stderr)
+        print(printable(f"The pictures are in {values.draw}."), file=sys.stderr)
 
 
-def _with_scores_from(least: float, answers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        answer | {"boxes": [box for box in answer["boxes"] if box["score"] >= least]}
-        if "boxes" in answer
-        else answer
-        for answer in answers
-    ]
+def _check_apart(out: Path, paths: list[str], run: Path) -> None:
+    if not os.path.exists(out):
+        return
+    own = [run / name for name in ("run.json", "plan.json", "timeline.json", "events.jsonl")]
+    if any(os.path.exists(path) and out.samefile(path) for path in (*paths, *own)):
+        raise InputError(f"The answers would replace {out}, which is an input. Give --out another name.")

@@ -2,9 +2,7 @@
 
 import bisect
 import dataclasses
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,12 +10,10 @@ from abreast.data.boxes import settle_boxes
 from abreast.data.damage import holding_problems
 from abreast.data.draws import Floats, Ints, Purpose, uniforms
 from abreast.data.index import Index
-from abreast.data.item import Boxes, Item, Place, Split, task_of
-from abreast.data.layout import is_image
+from abreast.data.item import Boxes, Item, Split, task_of
 from abreast.data.listing import usable_items
 from abreast.data.meanings import are_measurements, find_outputs, targets_for
 from abreast.data.passwords import without_passwords
-from abreast.data.sources.folder import file_paths
 from abreast.errors import InputError
 from abreast.events import Listener, Note
 from abreast.hardware.shared_memory import SharedArray
@@ -102,24 +98,13 @@ def for_rescoring(recipe: Recipe, outputs: Outputs, tell: Listener) -> Dataset:
     return dataset
 
 
-def for_predicting(paths: Sequence[str], task: str, outputs: Outputs, tell: Listener) -> Dataset:
-    items = (Item(file, Place(file), Boxes() if task == "detect" else "") for file in _image_files(paths))
+def for_predicting(items: Iterable[Item], task: str, outputs: Outputs) -> Dataset:
+    """Whatever targets they have are dropped."""
+    bare = (item._replace(target=Boxes() if task == "detect" else "") for item in items)
     # Boxes are given in an image's own pixels, so its size must be known.
-    index = Index(settle_boxes(items, "upright", tell) if task == "detect" else items)
+    index = Index(settle_boxes(bare, "upright", lambda _: None) if task == "detect" else bare)
     rows, share = np.arange(len(index)), SharedArray.of
     return Dataset(index, outputs, share(np.full_like(rows, -1)), share(rows[:0]), share(rows))
-
-
-def _image_files(paths: Sequence[str]) -> Iterator[str]:
-    for given in paths:
-        if not os.path.exists(given):
-            raise InputError(f"{given} does not exist. Give image files, or folders of them.")
-        files = [given]
-        if os.path.isdir(given):
-            files = [str(Path(given, inside)) for inside in file_paths(Path(given)) if is_image(inside)]
-        if not files:
-            raise InputError(f"{given} holds no images.")
-        yield from files
 
 
 def _both_sides(selection: Selection, tell: Listener, strict: bool) -> Iterator[Item]:

@@ -9,11 +9,13 @@ from abreast.data.loader import Loader
 from abreast.data.sheet import contact_sheet
 from abreast.engine import orders
 from abreast.engine.causes import explain
+from abreast.engine.exporting import export
 from abreast.engine.group import Group
 from abreast.engine.inspection import find_gpus
 from abreast.engine.loop import train
+from abreast.engine.predicting import predict
 from abreast.engine.proving import Prover
-from abreast.engine.scoring import Scorer, score_saved
+from abreast.engine.scoring import score_saved
 from abreast.engine.venue import Stores
 from abreast.engine.worker import Worker, backend_kind, take_seat
 from abreast.errors import ReplicaError
@@ -73,8 +75,10 @@ class Duties:
                 return score_saved(worker, order)
             case orders.Keep(path), _, Worker() as worker:
                 return save_weights(Stream(worker.model.state_dict()), path)
-            case orders.Predict(), _, Worker() as worker:
-                return Scorer(worker).predict()
+            case orders.Predict(dataset), _, Worker() as worker:
+                return predict(worker, dataset)
+            case orders.Export() as order, _, _:
+                return export(order)
         raise AssertionError(f"{order} came out of turn")
 
     def explain(self, error: Exception) -> ReplicaError:

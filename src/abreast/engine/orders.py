@@ -12,9 +12,11 @@ from abreast.events import Accounted, Scored
 from abreast.hardware.machine import Gpu
 from abreast.hardware.membership import Membership
 from abreast.ledger import Loading, Span
+from abreast.models.exported import Exported
 from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.plan import Habits, Plan
 from abreast.recipe import Recipe
+from abreast.runs.folder import Run
 
 Answer = TypeVar("Answer")
 
@@ -185,6 +187,19 @@ class Keep(Order[None]):
 @dataclass(frozen=True)
 class Predict(Order[dict[int, dict[str, Any]]]):
     """Answers by row, for this replica's share."""
+
+    dataset: Dataset  # the next few images
+
+
+@dataclass(frozen=True)
+class Export(Order[Exported]):
+    """Write a run's model, read it back, and compare the two."""
+
+    run: Run
+    weights: Path
+    format: str
+    path: Path
+    samples: Dataset  # to compare on; it may be empty
 
 
 @dataclass(frozen=True)

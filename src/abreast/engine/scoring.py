@@ -1,4 +1,4 @@
-"""Scoring and predicting: each image once, in full precision, in chunks that no plan can change."""
+"""Scoring: each image once, in full precision, in chunks that no plan can change."""
 
 import contextlib
 from collections.abc import Iterator
@@ -39,12 +39,6 @@ class Scorer:
         return Scored(
             step, count, worker.task.metrics(joined[joined[:, 0].argsort(kind="stable"), 1:], count)
         )
-
-    def predict(self) -> dict[int, dict[str, Any]]:
-        answers: dict[int, dict[str, Any]] = {}
-        for outputs, (inputs, _, rows) in self._outputs():
-            answers.update(zip(rows.tolist(), self._worker.task.answers(outputs, inputs, rows), strict=True))
-        return answers
 
     def _outputs(self) -> Iterator[tuple[Any, _Chunk]]:
         worker = self._worker

@@ -1,8 +1,6 @@
-"""Metrics and answers in words."""
+"""Metrics in words."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
 
 from abreast.events import Metrics
 
@@ -37,19 +35,6 @@ def metric_table(metrics: Metrics) -> list[str]:
     ]
     more = len(parts) - MOST_ROWS
     return [*lines[: MOST_ROWS + 1], *[f"  and {more:,} more, which --json lists"] * (more > 0), ""]
-
-
-def answer_cells(answer: dict[str, Any]) -> Iterator[list[str]]:
-    """Of each line that `predict` prints for an image, after its path."""
-    if "values" in answer:
-        yield [f"{name}={value:.7g}" for name, value in answer["values"].items()]
-    elif "boxes" in answer:
-        for found in answer["boxes"]:
-            yield [found["label"], f"{found['score']:.3f}", *(f"{corner:.0f}" for corner in found["box"])]
-        if not answer["boxes"]:
-            yield []
-    else:
-        yield [answer["label"], f"{answer['score']:.3f}"]
 
 
 def _by_part(metrics: Metrics) -> dict[str, Metrics]:

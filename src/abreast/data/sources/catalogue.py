@@ -76,6 +76,12 @@ def read_source(data: str, reading: Reading, role: str = "data") -> Iterator[Ite
     )
 
 
+def holds_images(data: str) -> bool:
+    """Whether it is named like a table, a database, records or an archive."""
+    name = os.path.basename(data).lower()
+    return sql.is_database(data) or name.endswith(".txt") or any(re.fullmatch(p, name) for p in FILE_READERS)
+
+
 def lasting_name(data: str) -> str:
     """A name for `data` that can be stored: it holds no password, and works from any folder."""
     if sql.is_database(data):

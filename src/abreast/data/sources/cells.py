@@ -38,6 +38,8 @@ def confirmed(columns: Columns, sample: Sequence[Sequence[Any]], reading: Readin
 
 def target_reader(columns: Columns, names: ClassNames, reading: Reading) -> Callable[[Sequence[Any]], Target]:
     """It takes the cells of `columns.target`, and raises ValueError."""
+    if not reading.labelled:
+        return lambda _: ""
     if columns.task == "regress":
         reader = TargetReader(reading.selection)
         return lambda cells: reader.values(dict(zip(columns.target, cells, strict=True)))

@@ -107,9 +107,11 @@ def box_columns(header: Sequence[str]) -> tuple[str, list[int]] | None:
 
 def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Columns:
     selection, names = reading.selection, _Header(header, origin, reading)
-    image, split = names.for_role("image"), names.for_role("split")
-    if image is None:
+    if (image := names.for_role("image")) is None:
         raise InputError(names.lack("for the image.", "--image-column"))
+    if not reading.labelled:
+        return Columns(image, None, None, "", {})
+    split = names.for_role("split")
     group = names.given(selection.group_by, "--group-by") if selection.group_by else None
     columns, task = functools.partial(Columns, image, split, group), selection.wanted_task
     if selection.targets and task == "regress":

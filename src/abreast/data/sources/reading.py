@@ -16,6 +16,7 @@ class Reading:
     tell: Listener
     tree: Tree | None = None  # where a table's images are, if they have been listed already
     named: str = ""  # the file in a tree that DATA names, where the tree is read for its sake
+    labelled: bool = True  # else a table needs only its column of images, and no other is read
 
 
 FileReader = Callable[[Path, Reading], Iterator[Item]]

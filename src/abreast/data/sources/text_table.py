@@ -52,10 +52,22 @@ def _find_header(top: Sequence[str], reading: Reading) -> tuple[int, str, list[s
         return sum(bool(names & usual) for usual in wanted), sum(map(bool, candidate[2]))
 
     best = max(readings, key=merit)
+    if not reading.labelled and not wanted[0] & set(map(plain_name, best[2])):
+        return _bare_list(top) or best
     skip, delimiter, cells = next((r for r in readings if len(r[2]) > 1 and is_image(r[2][0])), best)
     if len(cells) == 2 and is_image(cells[0]) and not any(line.strip() for line in top[: skip - 1]):
         return skip - 1, delimiter, ["image", "label"]  # no header, and only one way to read it
     return best
+
+
+def _bare_list(top: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    """The same for lines that begin with an image, under no header. A comma may be part of a name."""
+    skip, line = next((number, line[:10_000]) for number, line in enumerate(top) if line.strip())
+    for delimiter in ("\t", *_DELIMITERS):
+        cells = _cells(line, delimiter)
+        if is_image(cells[0].strip()):
+            return skip, delimiter, ["image", *["other"] * (len(cells) - 1)]
+    return None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,0 +1,60 @@
+"""Images to predict on: files, folders and tables, listed one at a time and in the order given."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from abreast.data.item import Item, Place
+from abreast.data.layout import is_image
+from abreast.data.passwords import without_passwords
+from abreast.data.sources import sql
+from abreast.data.sources.catalogue import holds_images, read_source
+from abreast.data.sources.folder import file_paths
+from abreast.data.sources.reading import Reading
+from abreast.errors import InputError
+from abreast.events import Listener, Problem
+from abreast.recipe import Selection
+
+
+def unlabelled_items(paths: Sequence[str], selection: Selection, tell: Listener) -> Iterator[Item]:
+    """`selection` says how tables are read. What is known to be damaged is reported and left out."""
+    if selection.query and not any(map(sql.is_database, paths)):
+        raise InputError("--query needs a database, such as sqlite:///meta.db, and none is given.")
+    selections = {
+        path: sql.with_rows(dataclasses.replace(selection, data=path))
+        for path in filter(sql.is_database, paths)
+    }
+    for path in paths[1:]:  # a slip in the last must not come to light after hours of work on the first
+        next(_some_items(path, selections.get(path, selection), lambda _: None))
+    for path in paths:
+        for item in _some_items(path, selections.get(path, selection), tell):
+            if item.damage:
+                tell(Problem(item.name, item.damage))
+            else:
+                yield item
+
+
+def _some_items(path: str, selection: Selection, tell: Listener) -> Iterator[Item]:
+    items = _items(path, selection, tell)
+    if (first := next(items, None)) is None:
+        raise InputError(f"{without_passwords(path)} holds no images.")
+    return itertools.chain([first], items)
+
+
+def _items(path: str, selection: Selection, tell: Listener) -> Iterator[Item]:
+    if os.path.isdir(path):
+        files = (str(Path(path, inside)) for inside in file_paths(Path(path)) if is_image(inside))
+        return (Item(file, Place(file)) for file in files)
+    if not (os.path.exists(path) or sql.is_database(path)):
+        raise InputError(
+            f"{path} does not exist. Give image files, folders of them, or tables that list them."
+        )
+    if not holds_images(path):
+        return iter([Item(path, Place(path))])
+    items = read_source(path, Reading(dataclasses.replace(selection, task=""), tell, labelled=False))
+    if selection.task != "detect":
+        return items
+    # A table of boxes names an image again for each.
+    return (next(rows) for _, rows in itertools.groupby(items, lambda item: item.key or item.name))

@@ -1,0 +1,226 @@
+"""`export`: each file is used as its description says, and must then agree with `predict`."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+from helpers import NETS, abreast, answer, refusal, save_image
+from PIL import Image
+from recipes import recipe
+
+from abreast import __version__, api
+from abreast.data.dataset import for_predicting
+from abreast.engine.exporting import export
+from abreast.engine.orders import Export
+from abreast.errors import InputError, RunError
+from abreast.models.catalogue import build
+from abreast.models.exported import FORMATS
+from abreast.models.facts import ModelSpec
+from abreast.models.trained import trained_model
+from abreast.outputs import Outputs, Quantity
+from abreast.runs.folder import Header, Run
+from abreast.tasks.regress import Regress
+
+CLASSES = Outputs(("007", "rosé"))
+POSE = Outputs(quantities=(Quantity("north", 5e6 + 0.3, 2.0), Quantity("yaw", 350.0, 40.0, 360.0, 0.0)))
+
+ODD_MODELS = """
+import torch
+
+class Drifting(torch.nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).mean((2, 3)) * (1.01 if torch.compiler.is_exporting() else 1)
+
+class Branching(torch.nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x).mean((2, 3))
+
+def drifting(classes):
+    return Drifting(3, classes, 1)
+
+def branching(classes):
+    return Branching(3, classes, 1)
+"""
+
+
+def untrained(outputs, **settings):
+    """A run with random weights, as far as a replica needs one."""
+    header = Header(1, __version__, outputs.classes, 0, "", outputs.quantities)
+    run = Run(Path(), dataclasses.replace(recipe(), **settings), header)
+    torch.manual_seed(0)
+    model = build(ModelSpec.of(vars(run.recipe), outputs.width)).module
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    return run
+
+
+def exported(run, form):
+    """In this process, which saves starting one."""
+    samples = for_predicting([], run.recipe.task, run.outputs)
+    return export(Export(run, Path("model.safetensors"), form, Path(FORMATS[form]), samples)).description
+
+
+def by_onnx(images):
+    return onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
+
+
+def detector(model, **settings):
+    shape = {"fit": "keep", "centre": 1.0, "image_size": (96, 96)} | settings
+    return untrained(CLASSES, task="detect", metric="map", model=model, **shape)
+
+
+def test_the_manuals_example_agrees_with_predict(finished, capsys):
+    run = shutil.copytree(finished["run"], "runs/flowers")
+    said = answer("export", run)
+    assert (said["path"], said["format"]) == ("runs/flowers/model.onnx", "onnx")
+    assert (said["check"]["images"], said["check"]["batch_sizes"]) == (8, [1, 3, 8])
+    # Stripes, so that a wrong crop would change the answer.
+    save_image("rose.jpg", np.repeat([[(0, 0, 250), (200, 40, 40), (90, 160, 40), (0, 0, 250)]] * 60, 30, 1))
+    manual, names = Path(__file__).parents[1].joinpath("docs/using.md").read_text(), {}
+    exec(re.search(r"```python(.*?)```", manual, re.DOTALL)[1], names)
+    (predicted,) = answer("predict", run, "rose.jpg")
+    assert capsys.readouterr().out == f"{predicted['label']}\n"
+    assert torch.tensor(names["logits"]).softmax(1).max() == pytest.approx(predicted["score"], abs=0.01)
+    assert json.loads(Path(run, "model.onnx.json").read_text()) == names["about"]
+    assert b"models/small.py" not in Path(run, "model.onnx").read_bytes()
+
+
+def copy_of(finished, **changes):
+    run = Path(shutil.copytree(finished["run"], "run"))
+    text = (run / "recipe.toml").read_text()
+    for key, value in changes.items():
+        text = re.sub(rf"(?m)^{key} = .*", f'{key} = "{value}"', text)
+    (run / "recipe.toml").write_text(text)
+    return run
+
+
+def test_a_run_whose_images_are_gone_is_checked_on_noise(finished):
+    result = abreast("export", copy_of(finished, data="/no/such/folder"), "--out", "net.pt2")
+    assert "checked on noise" in result.stderr
+    assert "classes blue, green, red" in result.stdout
+    extras = {"abreast": ""}
+    assert torch.export.load("net.pt2", extra_files=extras).module()(torch.ones(5, 3, 32, 32)).shape == (5, 3)
+    assert json.loads(extras["abreast"])["classes"] == ["blue", "green", "red"]
+
+
+def test_a_failed_check_leaves_nothing_and_replaces_nothing(finished):
+    Path("odd.py").write_text(ODD_MODELS)
+    run = copy_of(finished, model=os.path.abspath("odd.py:drifting"))
+    safetensors.torch.save_model(torch.nn.Conv2d(3, 3, 1), run / "model.safetensors")
+    Path("out").mkdir()
+    Path("out/net.onnx").write_text("older")
+    assert "off by 0.01 of their scale" in refusal("export", run, "--out", "out/net.onnx", status=1)
+    assert (os.listdir("out"), Path("out/net.onnx").read_text()) == (["net.onnx"], "older")
+
+
+def test_weights_that_are_no_numbers_fail_the_check():
+    run = untrained(CLASSES, model=f"{NETS}:brightness")
+    safetensors.torch.save_file(
+        {"2.weight": torch.ones(2, 3), "2.bias": torch.tensor([0, torch.nan])}, "model.safetensors"
+    )
+    with pytest.raises(RunError, match="off by nan"):
+        exported(run, "torch")
+
+
+def test_a_regression_gives_the_values_of_predict():
+    run = untrained(POSE, task="regress", metric="mae", model=f"{NETS}:brightness", image_size=(4, 6))
+    description = exported(run, "onnx")
+    assert description["targets"] == [{"name": "north"}, {"name": "yaw", "wraps": [0, 360]}]
+    images = 5 * torch.randn(200, 3, 1, 1).repeat(1, 1, 4, 6)
+    with torch.no_grad():
+        outputs = trained_model(run, Path("model.safetensors"))(images)
+    answers = Regress(run.recipe, for_predicting([], "regress", POSE)).answers(outputs, images, None)
+    wanted = np.array([list(each["values"].values()) for each in answers])
+    assert len(set(wanted[:, 1] // 90)) == 4
+    np.testing.assert_allclose(by_onnx(images)[0], wanted, rtol=0, atol=1e-2)  # float32 steps by 0.5 at 5e6
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "form"),
+    [
+        (f"{NETS}:one_stage", {}, "onnx"),
+        ("retinanet", {"backbone": "test_resnet", "detector_options": "min_score=0"}, "torch"),
+        ("ssd", {"backbone": "test_resnet", "fit": "squash", "image_size": (96, 160)}, "torch"),
+    ],
+    ids=["fcos", "retinanet", "ssd"],
+)
+def test_a_detectors_candidates_come_to_its_boxes(model, settings, form):
+    run = detector(model, **settings)
+    rule, images = exported(run, form)["suppression"], torch.randn(1, 3, 96, 160)
+    outputs = by_onnx(images) if form == "onnx" else torch.export.load("model.pt2").module()(images)
+    boxes, scores = (torch.as_tensor(output[0]) for output in outputs)
+    rows, labels = torch.nonzero(scores > rule["min_score"]).T
+    kept = torchvision.ops.batched_nms(boxes[rows], scores[rows, labels], labels, rule["nms_overlap"])[:5]
+    with torch.no_grad():
+        (found,) = trained_model(run, Path("model.safetensors"))(images)
+    wanted = {key: values[found["labels"] > 0][:5] for key, values in found.items()}
+    assert len(kept) == 5
+    torch.testing.assert_close(boxes[rows[kept]], wanted["boxes"], atol=1e-2, rtol=0)
+    torch.testing.assert_close(scores[rows, labels][kept], wanted["scores"], atol=1e-5, rtol=0)
+    assert (labels[kept] + 1).equal(wanted["labels"])
+
+
+@pytest.mark.parametrize("model", ["test_resnet", "test_vit"])
+def test_timm_loads_the_model_with_its_names_and_preprocessing(model):
+    wanted = {"mean": (0.1, 0.2, 0.3), "std": (0.4, 0.5, 0.6), "interpolation": "bilinear"}
+    run = untrained(CLASSES, model=model, image_size=(48, 48), fit="squash", centre=0.75, **wanted)
+    exported(run, "timm")
+    loaded = timm.create_model("local-dir:timm", pretrained=True).eval()
+    config = timm.data.resolve_model_data_config(loaded, use_test_size=True)
+    assert {key: tuple(x) if isinstance(x, list) else x for key, x in config.items()} == wanted | {
+        "input_size": (3, 48, 48),
+        "crop_pct": 0.75,
+        "crop_mode": "squash",
+    }
+    assert loaded.pretrained_cfg["label_names"] == ["007", "rosé"]
+    images = timm.data.create_transform(**config)(Image.effect_noise((90, 70), 50).convert("RGB"))[None]
+    torch.testing.assert_close(loaded(images), trained_model(run, Path("model.safetensors"))(images))
+
+
+def test_timm_gives_a_regression_in_its_own_units():
+    lengths = Outputs(quantities=(Quantity("x", 40.0, 7.0), Quantity("y", -3.0, 0.5)))
+    run = untrained(lengths, task="regress", metric="mae", model="test_resnet")
+    exported(run, "timm")
+    images = torch.randn(2, 3, 32, 32)
+    deviations = trained_model(run, Path("model.safetensors"))(images)
+    values = timm.create_model("local-dir:timm", pretrained=True).eval()(images)
+    torch.testing.assert_close(values, deviations * torch.tensor([7, 0.5]) + torch.tensor([40, -3]))
+
+
+@pytest.mark.parametrize(
+    ("make", "form", "cause"),
+    [
+        (lambda: detector(f"{NETS}:two_stage"), "onnx", "it has two stages"),
+        (lambda: detector(f"{NETS}:one_stage"), "timm", "it is a detector"),
+        (lambda: untrained(CLASSES, model="smallnet"), "timm", "smallnet is not one of timm's"),
+        (lambda: untrained(POSE, task="regress", metric="mae", model="test_resnet"), "timm", "an angle"),
+        (lambda: untrained(CLASSES, model="odd.py:branching"), "onnx", "data-dependent"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_by_cause(make, form, cause):
+    Path("odd.py").write_text(ODD_MODELS)
+    with pytest.raises(InputError, match=cause):
+        exported(make(), form)
+
+
+def test_no_other_file_is_written_over(finished):
+    run = copy_of(finished)
+    assert "ends in .onnx" in refusal("export", run, "--out", run / "model.safetensors")
+    assert "no earlier export" in refusal("export", run, "--format", "timm", "--out", run)
+    assert "Cannot write no/net.onnx" in refusal("export", run, "--out", "no/net.onnx")
+
+
+def test_a_missing_extra_is_named(finished, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(InputError, match=r"needs onnxscript: pip install 'abreast\[onnx\]'"):
+        api.export(Path(finished["run"]), "onnx", Path("net.onnx"), print)

@@ -1,0 +1,160 @@
+"""`predict`: what it reads, the order and pace of its answers, and the files that it writes."""
+
+import base64
+import csv
+import io
+import json
+import os
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+from helpers import SPY, abreast, numbered_folder, refusal, spied, train, wait_until
+
+from abreast.data.fetch import fetch
+from abreast.data.unlabelled import unlabelled_items
+from abreast.errors import InputError
+from abreast.recipe import Selection
+from abreast.report.answers import JSON, TEXT, AnswerWriter, answer_file
+
+NAMES = ["b/3.png", "a/0.png", "b/1.png"]
+
+
+def listed(*paths, **choices):
+    return list(unlabelled_items(paths, Selection(data="", **choices), lambda _: None))
+
+
+def saved(answers, name="answers.csv", least=None):
+    with answer_file(Path(name), least) as writer:
+        for each in answers:
+            writer.write(each)
+    return Path(name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.csv", "path\n{}\n{}\n{}\n"),
+        ("t.csv", "Photos;;\n\nid;File Name;split\r\n1;{};train\r\n2;{};public\r\n3;{};test\r\n"),
+        ("t.csv", "path,label,xmin,ymin,xmax,ymax\n{},,,,,\n{},cat,1,2,x,4\n{},,,,,\n"),
+        ("t.csv", "{},cat,1\n{},dog,2\n{},cat,3\n"),
+        ("t.txt", "\n./{}\n./{}\n./{}"),
+        ("t.jsonl", '{{"image": "{}"}}\n{{"image": "{}", "label": [1, 2]}}\n{{"image": "{}"}}\n'),
+    ],
+)
+def test_a_table_needs_only_its_images(name, text):
+    numbered_folder(".", range(4))
+    Path(name).write_text(text.format(*NAMES))
+    assert [item.name for item in listed(name)] == list(map(os.path.abspath, NAMES))
+
+
+def test_tables_may_hold_the_images_or_be_queries():
+    numbered_folder(".", range(4))
+    contents = [Path(name).read_bytes() for name in NAMES]
+    pyarrow.parquet.write_table(pyarrow.table({"image": contents}), "t.parquet")
+    Path("t.tsv").write_bytes(b"\n".join([b"image", *map(base64.b64encode, contents)]))
+    with sqlite3.connect("t.db") as database:
+        database.execute("create table t (photo)")
+        database.executemany("insert into t values (?)", [[name] for name in NAMES])
+    items = listed("t.parquet", "t.tsv", "sqlite:///t.db", query="select * from t")
+    assert [fetch(item.place) for item in items] == contents * 3
+
+
+def test_a_list_may_have_commas_in_its_names_and_a_detector_takes_repeated_rows_once():
+    for name in ("a, b.png", "c.png"):
+        Path(name).touch()
+    Path("t.txt").write_text("a, b.png\na, b.png\nc.png\n")
+    assert [Path(item.name).stem for item in listed("t.txt")] == ["a, b", "a, b", "c"]
+    assert [Path(item.name).stem for item in listed("t.txt", task="detect")] == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("last", "said"),
+    [("gone", "does not exist"), ("header.csv", "holds no images"), ("other.csv", "--image-column")],
+)
+def test_a_slip_in_the_last_path_is_met_before_the_first_image(last, said):
+    Path("header.csv").write_text("path\n")
+    Path("other.csv").write_text("id,remark\n1,none\n")
+    with pytest.raises(InputError, match=said):
+        next(unlabelled_items([str(numbered_folder("images", [1])), last], Selection(data=""), print))
+
+
+def test_names_stay_text_in_a_spreadsheet_and_exact_in_json():
+    guarded = ["=1+1", "+a", "-a", "@a", " =a", "'a", "007", "1e5", "3-4", "1.50", "MAR1", "1" * 16]
+    plain = ["cat", "7", "-1", "0", "007.jpg", "a=b", 'a,"b"', "march", "4x4"]
+    odd = {"\t=a": r"\t=a", "a\r\n=b": r"a\r\n=b", "\udcff.png": r"\udcff.png"}
+    answers = [{"path": name, "label": name, "score": 0.25} for name in [*guarded, *plain, *odd]]
+    rows = list(csv.reader(io.StringIO(saved(answers).decode("ascii"))))
+    wanted = [*(f"'{name}" for name in guarded), *plain, *odd.values()]
+    assert rows == [["path", "label", "score"], *([name, name, "0.25"] for name in wanted)]
+    assert list(map(json.loads, saved(answers, "a.jsonl").splitlines())) == answers
+    assert json.loads(saved(answers, "a.json")) == answers
+    assert saved([{"path": "é", "values": {"=x": -1.5}}]).decode() == "\ufeffpath,'=x\né,-1.5\n"
+
+
+def test_boxes_take_a_row_each_and_json_has_the_unlikely_ones_too():
+    boxes = [{"label": "cat", "score": score, "box": [1.0, 2.0, 3.0, 4.5]} for score in (0.9, 0.1)]
+    answers = [{"path": "a", "boxes": boxes}, {"path": "b", "boxes": boxes[1:]}]
+    assert saved(answers) == b"path,label,score,x1,y1,x2,y2\na,cat,0.9,1.0,2.0,3.0,4.5\nb,,,,,,\n"
+    assert saved(answers, least=0.05).count(b"cat") == saved(answers, "a.jsonl").count(b"cat") == 3
+    for form, text in {TEXT: "b\n", JSON: '[\n  {"path": "b", "boxes": []}'}.items():
+        AnswerWriter(file := io.StringIO(), form, 0.5).write(answers[1])
+        assert file.getvalue() == text
+
+
+def test_files_folders_and_tables_are_answered_in_the_order_given(finished, colours):
+    files = sorted(colours.rglob("*.png"), key=lambda path: path.name) * 3
+    Path("t.csv").write_text("\n".join(["path", *map(str, files[:99]), "gone.png", *map(str, files[99:])]))
+    shutil.copy(files[0], "=a\udcff.png")
+    paths = [colours / "val/red", "t.csv", "=a\udcff.png"]
+    result = abreast("predict", finished["run"], *paths, "--out", "a.csv", "--json", "--replicas", 2)
+    wanted, answers = [*sorted(paths[0].iterdir()), *files], json.loads(result.stdout)
+    assert [(a["path"], a["label"]) for a in answers[:-1]] == [(str(f), f.parent.name) for f in wanted]
+    assert "gone.png: No such file" in result.stderr
+    rows = list(csv.DictReader(io.StringIO(Path("a.csv").read_text())))
+    assert [float(row["score"]) for row in rows] == [a["score"] for a in answers]
+    assert rows[-1]["path"] == r"'=a\udcff.png"
+
+
+def test_a_failure_on_the_way_leaves_the_older_file(finished, colours):
+    Path("t.csv").write_text("path\n" + f"{colours}/val/red/0.png\n" * 2100 + "a.png,b.png\n")
+    Path("a.jsonl").write_text("older")
+    assert "line 2102" in refusal("predict", finished["run"], "t.csv", "--out", "a.jsonl")
+    assert sorted(os.listdir()) == ["a.jsonl", "t.csv"]
+    assert Path("a.jsonl").read_text() == "older"
+
+
+@pytest.mark.parametrize(
+    ("out", "said"),
+    [("t.csv", "is an input"), ("a.xlsx", ".csv, .jsonl"), ("no/a.csv", "Cannot write no/a.csv")],
+)
+def test_a_wrong_place_for_the_answers_is_refused(finished, colours, out, said):
+    Path("t.csv").write_text(table := f"path\n{colours}/val/red/0.png\n")
+    assert said in refusal("predict", finished["run"], "t.csv", "--out", out)
+    assert (os.listdir(), Path("t.csv").read_text()) == (["t.csv"], table)
+
+
+def test_a_reader_that_stops_holds_the_replicas_back(background):
+    train(
+        numbered_folder("data", range(16)),
+        "run",
+        f"{SPY} --batch-size 16 --slice-size 16 --steps 1 --replicas 1",
+    )
+    Path("t.txt").write_text("data/a/2.png\n" * 200_000)
+    command = background("predict", "run", "t.txt", "--replicas", 2, env={"SPY": os.path.abspath("spy")})
+    assert command.process.stdout.readline().startswith(os.path.abspath("data/a/2.png"))
+    replicas, looks = command.process.children(), []
+
+    def is_at_rest():
+        looks.append([sum(each.cpu_times()[:2]) for each in (command.process, *replicas)])
+        return looks[-20:] == [looks[-1]] * 20
+
+    wait_until(is_at_rest)
+    calls = spied("spy")
+    assert len({call["pid"] for call in calls}) == 2
+    assert sum(len(call["images"]) for call in calls) < 20_000  # a round, and what a pipe holds
+    command.process.stdout.close()
+    assert command.process.wait(60) == 141
+    assert not any(replica.is_running() for replica in replicas)
