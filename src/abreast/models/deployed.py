@@ -83,7 +83,7 @@ class Candidates(Deployed):
     }
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        from torchvision.models.detection import SSD, image_list  # which a detector has imported anyway
+        from torchvision.models.detection import image_list, ssd  # which a detector has imported anyway
 
         detector: Any = self.model
         height, width = images.shape[2:]
@@ -92,7 +92,7 @@ class Candidates(Deployed):
         heads = detector.head(levels)
         (anchors,) = detector.anchor_generator(image_list.ImageList(images, [(height, width)]), levels)
         codes, logits = heads["bbox_regression"], heads["cls_logits"]
-        scores = logits.softmax(2) if isinstance(detector, SSD) else logits.sigmoid()
+        scores = logits.softmax(2) if isinstance(detector, ssd.SSD) else logits.sigmoid()
         decode = getattr(detector.box_coder, "decode_single", detector.box_coder.decode)
         if "bbox_ctrness" in heads:
             scores = (scores * heads["bbox_ctrness"].sigmoid()).sqrt()
