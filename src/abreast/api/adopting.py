@@ -40,7 +40,7 @@ def score_start(
     choices: Choices, most_images: int | None, board: Path | None, step: int, pins: Pins, tell: Listener
 ) -> Scored:
     """TensorBoard gets the score in the folder `board`, as that of `step`."""
-    dataset = for_scoring(select(choices), Outputs(choices["classes"]), tell)
+    dataset = for_scoring(select(choices), Outputs(choices["classes"]))
     dataset = dataclasses.replace(dataset, val=SharedArray.of(dataset.val.array[:most_images]))
     tell = limit_damage(tell, len(dataset.val.array))
     with _at_work(dataset, choices, dataclasses.replace(pins, precision="fp32"), tell) as (team, _, _):
@@ -51,7 +51,7 @@ def score_start(
 
 def adopt(choices: Choices, path: Path, tell: Listener) -> None:
     """Writes a finished run of no steps, so that all that works on a run works on these weights."""
-    dataset = for_predicting((), "classify", Outputs(choices["classes"]), tell)
+    dataset = for_predicting((), "classify", Outputs(choices["classes"]))
     with contextlib.closing(claim := Claim(path, among_others=True)):
         if not claim.held or holds_run(path):
             raise InputError(f"{path} already holds a run, which is left as it is. Name another folder.")

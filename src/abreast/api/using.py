@@ -119,7 +119,8 @@ def predict(
     recipe = run.recipe
     if for_boxes and recipe.task != "detect":
         raise InputError(f"{for_boxes} is for a detector, and {path} was trained to {recipe.task}.")
-    selection = Selection(**{"data": "", "image_column": recipe.image_column, "task": recipe.task} | choices)
+    alike = Selection(data="", image_column=recipe.image_column, task=recipe.task)
+    selection = dataclasses.replace(alike, **choices)
     omissions = Omissions(tell)
     items = unlabelled_items(paths, selection, omissions)
     # So many show how many replicas will have work.

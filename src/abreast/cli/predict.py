@@ -75,6 +75,6 @@ def run(values: argparse.Namespace) -> None:
 def _check_apart(out: Path, paths: list[str], run: Path) -> None:
     if not os.path.exists(out):
         return
-    own = [run / name for name in ("run.json", "plan.json", "timeline.json", "events.jsonl")]
+    own = [str(run / name) for name in ("run.json", "plan.json", "timeline.json", "events.jsonl")]
     if any(os.path.exists(path) and out.samefile(path) for path in (*paths, *own)):
         raise InputError(f"The answers would replace {out}, which is an input. Give --out another name.")
