@@ -36,6 +36,7 @@ from abreast.data import loader as loader_module
 from abreast.data.ahead import map_ahead
 from abreast.data.cache import Demand, ImageCache, share_cache
 from abreast.data.dataset import for_predicting
+from abreast.data.item import Item, Place
 from abreast.data.loader import Loader
 from abreast.data.resident import ResidentImages
 from abreast.hardware.shared_memory import SharedArray
@@ -147,11 +148,8 @@ def test_training_scoring_and_predicting_see_one_checkerboard():
     paths = [str(save_image(f"data/{name}/board.jpg", board, quality=98)) for name in "ab"]
     choices = {"image_size": (64, 64), "augment": "none", "flip": False, "centre": 0.875}
     rows = np.arange(2)
-    predicted = (
-        Loader(for_predicting(paths, "classify", Outputs(("a", "b")), print), recipe(**choices), None, print)
-        .plain(rows)
-        .pixels
-    )
+    unlabelled = for_predicting([Item(path, Place(path)) for path in paths], "classify", Outputs(("a", "b")))
+    predicted = Loader(unlabelled, recipe(**choices), None, print).plain(rows).pixels
     for loader in (load(**choices), load(**choices)):
         assert loader.plain(rows).pixels.equal(predicted)
         assert loader.augmented(rows, rows).pixels.equal(predicted)
