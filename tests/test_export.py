@@ -35,6 +35,8 @@ from abreast.tasks.regress import Regress
 CLASSES = Outputs(("007", "rosé"))
 POSE = Outputs(quantities=(Quantity("north", 5e6 + 0.3, 2.0), Quantity("yaw", 350.0, 40.0, 360.0, 0.0)))
 
+SQUASHED = {"backbone": "test_resnet", "fit": "squash", "image_size": (96, 160)}  # which is quicker to trace
+
 ODD_MODELS = """
 import torch
 
@@ -149,8 +151,8 @@ def test_a_regression_gives_the_values_of_predict():
     ("model", "settings", "form"),
     [
         (f"{NETS}:one_stage", {}, "onnx"),
-        ("retinanet", {"backbone": "test_resnet", "detector_options": "min_score=0"}, "torch"),
-        ("ssd", {"backbone": "test_resnet", "fit": "squash", "image_size": (96, 160)}, "torch"),
+        ("retinanet", SQUASHED | {"detector_options": "min_score=0"}, "torch"),
+        ("ssd", SQUASHED, "torch"),
     ],
     ids=["fcos", "retinanet", "ssd"],
 )
