@@ -40,7 +40,7 @@ def score_start(
     choices: Choices, most_images: int | None, board: Path | None, step: int, pins: Pins, tell: Listener
 ) -> Scored:
     """TensorBoard gets the score in the folder `board`, as that of `step`."""
-    dataset = for_scoring(select(choices), Outputs(choices["classes"]))
+    dataset = for_scoring(select(choices), Outputs(choices["classes"]), tell)
     dataset = dataclasses.replace(dataset, val=SharedArray.of(dataset.val.array[:most_images]))
     tell = limit_damage(tell, len(dataset.val.array))
     with _at_work(dataset, choices, dataclasses.replace(pins, precision="fp32"), tell) as (team, _, _):
