@@ -51,7 +51,7 @@ def score_start(
 
 def adopt(choices: Choices, path: Path, tell: Listener) -> None:
     """Writes a finished run of no steps, so that all that works on a run works on these weights."""
-    dataset = for_predicting((), "classify", Outputs(choices["classes"]), tell)
+    dataset = for_predicting((), "classify", Outputs(choices["classes"]))
     with contextlib.closing(claim := Claim(path, among_others=True)):
         if not claim.held or holds_run(path):
             raise InputError(f"{path} already holds a run, which is left as it is. Name another folder.")
