@@ -126,9 +126,9 @@ def test_what_cannot_fit_is_refused_with_a_remedy_that_works(colours):
 
 
 def test_where_both_ways_fit_a_trial_chooses_and_the_log_shows_each_block(colours):
-    flags = "--model nets:balanced --image-size 64 --batch-size 32 --steps 4 --replicas 2 --precision fp32"
+    flags = "--model nets:balanced --image-size 128 --batch-size 32 --steps 2 --replicas 2 --precision fp32"
     said = abreast(
-        *train_arguments(colours, "run", f"{flags} --memory-limit 440MB --tune --log-placement")
+        *train_arguments(colours, "run", f"{flags} --memory-limit 760MB --tune --log-placement")
     ).stderr
     _, loser = plan_of("run").decisions
     assert (loser.reason, loser.gain <= 1) == ("slower", True)

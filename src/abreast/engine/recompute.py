@@ -24,7 +24,7 @@ def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], draws: Portable
     for number, names in enumerate(blocks):
         if len(names) == 1:
             module = model.get_submodule(names[0])
-            module.forward = _recomputed(module.forward, [module], draws)  # type: ignore[method-assign]
+            module.forward = _recomputed(module.forward, [module], draws)
             continue
         for parent, _, child in (name.rpartition(".") for name in names):
             runs.setdefault(parent, {})[child] = number
@@ -36,7 +36,7 @@ def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], draws: Portable
             steps += (
                 layers if run is None else [_recomputed(functools.partial(_in_turn, layers), layers, draws)]
             )
-        sequence.forward = functools.partial(_in_turn, steps)  # type: ignore[method-assign]
+        sequence.forward = functools.partial(_in_turn, steps)
 
 
 def _in_turn(steps: Sequence[Callable[..., Any]], value: Any) -> Any:

@@ -93,7 +93,10 @@ def _devices(
     names: Sequence[str | torch.device] | None, pinned: Mapping[str, Device]
 ) -> tuple[list[Device], list[Device]]:
     if names is not None:
-        together, instead = named_devices([names] if isinstance(names, str | torch.device) else names), []
+        together, instead = (
+            named_devices([names] if isinstance(names, str | torch.device) else names),
+            list[Device](),
+        )
     else:
         together, instead = default_devices()
     if strangers := [device for device in pinned.values() if device not in together]:

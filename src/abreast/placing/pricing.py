@@ -50,7 +50,7 @@ def costs_of(
 
 def _pinned(steps: Sequence[Step], pins: Mapping[str, Device]) -> dict[int, Device]:
     """A later pin overrides an earlier one."""
-    pinned = {}
+    pinned: dict[int, Device] = {}
     for pattern, device in pins.items():
         forms = pattern, f"{pattern}.*", f"{pattern}@*"
         matches = [

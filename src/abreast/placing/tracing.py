@@ -35,7 +35,7 @@ def trace(module: nn.Module, inputs: Inputs, whole: Collection[type]) -> Program
 
     nodes = [node for node in graph.nodes if node.op != "placeholder"]
     given, (*computed, output) = nodes[: caller.count], nodes[caller.count :]
-    refs = {node: Ref(number) for number, node in enumerate([*computed, *given])}
+    refs: dict[fx.Node, Any] = {node: Ref(number) for number, node in enumerate([*computed, *given])}
     steps, uses = [], dict[str, int]()
     for node in computed:
         name = _path(str(node.target)) if node.op in ("call_module", "get_attr") else node.name

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from abreast.errors import InputError
 from abreast.hardware.cards import gigabytes
@@ -13,6 +14,7 @@ from abreast.settings import flag
 
 IDLE_REPLICA_BYTES = 2**29  # Python with torch
 MOST_REPLICAS_ADVISED = 64
+LEAST_SPARED = 0.001  # of the activations. A lone batch norm spares only its statistics
 # These keep a second copy of something, or take the model for one piece.
 _NEED_ROOM = ("compile", "graphs", "winograd")
 
@@ -62,7 +64,8 @@ def _starts(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Plan]:
 
 def _recomputing(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Plan]:
     """More and more blocks, first those that spare the most memory for their work."""
-    blocks = [block for block in draft.model.anatomy.blocks if block.spared_bytes]
+    least = LEAST_SPARED * draft.model.activation_bytes
+    blocks = [block for block in draft.model.anatomy.blocks if block.spared_bytes > least]
     blocks.sort(key=lambda block: block.operations / block.spared_bytes)
     most = 0 if pins.recompute is False or pins.compile or pins.graphs else len(blocks)
     for count in range(most if pins.recompute else 0, most + 1):
@@ -136,14 +139,13 @@ def _remedies(plan: Plan, pins: Pins, draft: Draft, room: int) -> Iterator[str]:
     """Each is enough alone."""
     recipe = draft.recipe
 
-    def fits(plan: Plan = plan, pins: Pins = pins, **changes: object) -> bool:
-        changed = dataclasses.replace(draft, recipe=dataclasses.replace(recipe, **changes))  # type: ignore[arg-type]
+    def fits(plan: Plan = plan, pins: Pins = pins, **changes: Any) -> bool:
+        changed = dataclasses.replace(draft, recipe=dataclasses.replace(recipe, **changes))
         return _need(_least(plan, pins, changed), changed) <= room
 
     for name in ("recompute", "shard", "exact", "exchange", "layout", *_NEED_ROOM):
-        if (pinned := getattr(pins, name)) is not None and fits(
-            pins=dataclasses.replace(pins, **{name: None})
-        ):
+        unset: dict[str, Any] = {name: None}
+        if (pinned := getattr(pins, name)) is not None and fits(pins=dataclasses.replace(pins, **unset)):
             yield f"leaving out {flag(name if pinned else f'no_{name}')}"
     sizes = (-(-recipe.slice_size // 2**halvings) for halvings in range(1, recipe.slice_size.bit_length()))
     if size := next((n for n in sizes if n > draft.model.live_norm and fits(slice_size=n)), None):

@@ -7,7 +7,7 @@ from abreast.models.facts import Block, ModelFacts
 from abreast.plan import Plan
 from abreast.recipe import Recipe
 
-# Libraries' working space and the loader's. The factors below are fitted to `benchmarks/placement.py memory`.
+# Libraries' working space and the loader's. `benchmarks/placement.py memory` checks these factors.
 OVERHEAD_BYTES = {"cpu": 64 * 2**20, "cuda": 256 * 2**20}
 IMPORTED_BYTES = 96 * 2**20  # recomputing and sharding both load torch's compiler
 ACTIVATION_SCALE = {"fp64": 2.0, "fp32": 1.0, "bf16": 0.6, "fp16": 0.6}  # norms and losses stay in fp32
