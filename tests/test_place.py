@@ -291,6 +291,14 @@ def test_autograd_works_through_it_as_usual():
     assert placed(x).shape == (6, 3)
 
 
+def test_a_gradient_that_enters_by_a_hook_is_refused_and_not_cut_short():
+    module, x, features = Towers(), torch.randn(6, 8), []
+    module.right[0].register_forward_hook(lambda _, __, output: features.append(output))
+    abreast.place(module, x, CORES, pins={"*": "cpu:0", "right": "cpu:1"})(x)
+    with pytest.raises(RuntimeError, match="Have `forward` return that tensor"):
+        features[-1].sum().backward()
+
+
 class Opaque(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x

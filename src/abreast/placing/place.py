@@ -1,5 +1,6 @@
 """Trace, measure, schedule, and check the schedule against the clock."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -7,27 +8,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from abreast.errors import InputError
 from abreast.hardware.cards import gigabytes
-from abreast.models.freeze import evaluating
-from abreast.placement import Placement, Spot, Transfer
-from abreast.placing.children import recorded
 from abreast.placing.devices import Device, default_devices, device_named, named_devices
 from abreast.placing.placed import Dispatcher, Placed
 from abreast.placing.pricing import costs_of, with_round_trips
-from abreast.placing.program import Program, UntraceableError, tensors_in
-from abreast.placing.reading import Reader
-from abreast.placing.rehearsal import Conduct, backward_from, rehearse, typical_seconds
+from abreast.placing.program import Program, tensors_in
+from abreast.placing.reading import Reader, read_whole
+from abreast.placing.rehearsal import backward_from, typical_seconds
 from abreast.placing.schedule import Costs, Schedule, schedule
+from abreast.placing.telling import placement_of, summary_of
 from abreast.placing.tracing import Inputs
 from abreast.placing.untouched import generators_kept, on_loan
 from abreast.settings import byte_size
 
 LEAST_GAIN = 1.05  # for which a model is spread
 STEP_TIMING_SECONDS = 1.0
-MOST_DIFFERENCE = 0.05  # between a trace's output and the module's; other devices and TF32 round otherwise
 
 
 def place(
@@ -60,7 +58,7 @@ def place(
     together, instead = _devices(devices, pinned)
     everywhere, limit = [*together, *instead], _limit(memory_limit)
     with generators_kept(everywhere), torch.enable_grad():
-        reader, program, conducts, remark = _read(module, inputs, everywhere)
+        reader, program, conducts, remark = read_whole(module, inputs, everywhere)
         capacities = [min(device.free_memory(everywhere), limit) for device in everywhere]
         costs = costs_of(program, conducts, everywhere, pinned, capacities)
         home = next((tensor.device for tensor in tensors_in(inputs)), torch.device("cpu"))
@@ -71,19 +69,22 @@ def place(
             dispatcher = _dispatcher(
                 module, reader, program, [everywhere[d] for d in found.devices], found, home
             )
-            timed[found] = _step_seconds(dispatcher, inputs, everywhere), dispatcher
-    best = min(timed, key=lambda found: timed[found][0] * (1 if _is_alone(found) else LEAST_GAIN))
+            with contextlib.suppress(torch.OutOfMemoryError):
+                timed[found] = _step_seconds(dispatcher, inputs, everywhere), dispatcher
+    if not timed:
+        raise InputError("A real step took more memory than was reckoned. Give a lower memory_limit.")
+    best = min(timed, key=lambda found: timed[found][0] * (1 if found.is_on_one_device else LEAST_GAIN))
     seconds, dispatcher = timed[best]
     for tensor, device in dispatcher.homes:
         tensor.data = tensor.data.to(device.home)
         tensor.grad = None if tensor.grad is None else tensor.grad.to(device.home)
 
-    summary = _summary(
+    summary = summary_of(
         best, {found: seconds for found, (seconds, _) in timed.items()}, everywhere, bool(pinned)
     )
-    if _is_alone(best) and len(together) > 1 and not pinned:
+    if best.is_on_one_device and len(together) > 1 and not pinned:
         logging.getLogger("abreast").warning("abreast.place: %s", summary)
-    placement = _placement(program, costs, best, everywhere)
+    placement = placement_of(program, costs, best, everywhere)
     return Placed(
         dispatcher, dataclasses.replace(placement, measured_seconds=seconds, summary=summary + remark)
     )
@@ -92,13 +93,9 @@ def place(
 def _devices(
     names: Sequence[str | torch.device] | None, pinned: Mapping[str, Device]
 ) -> tuple[list[Device], list[Device]]:
+    together, instead = default_devices()
     if names is not None:
-        together, instead = (
-            named_devices([names] if isinstance(names, str | torch.device) else names),
-            list[Device](),
-        )
-    else:
-        together, instead = default_devices()
+        together, instead = named_devices([names] if isinstance(names, str | torch.device) else names), []
     if strangers := [device for device in pinned.values() if device not in together]:
         if names is None:
             return named_devices([*dict.fromkeys(device.name for device in pinned.values())]), []
@@ -111,55 +108,6 @@ def _limit(memory_limit: int | str | None) -> int:
         return 2**62 if memory_limit is None else byte_size(memory_limit)
     except ValueError as wanted:
         raise InputError(f"memory_limit must be {wanted}, not {memory_limit!r}.") from None
-
-
-def _read(
-    module: nn.Module, inputs: Inputs, devices: Sequence[Device]
-) -> tuple[Reader | None, Program, list[Conduct], str]:
-    own = [(tensor, tensor.device) for tensor in module.buffers()]
-    try:
-        with on_loan(module, own), evaluating(module), torch.no_grad():
-            wanted = tensors_in(module(*inputs[0]))
-    except Exception as error:
-        raise InputError(
-            f"The module fails on the example inputs: {type(error).__name__}: {error}"
-        ) from error
-    reader = Reader(module, devices)
-    try:
-        with evaluating(module):
-            found = tensors_in(reader.read(inputs, timed=False)[2])
-        if len(found) != len(wanted) or not all(map(_agree, found, wanted)):
-            raise UntraceableError("", "its trace gives other outputs than it does")
-        program, conducts, _ = reader.read(inputs, timed=True)
-        if not program.steps:
-            raise InputError("The module computes nothing, so there is nothing to place.")
-        return reader, program, conducts, ""
-    except UntraceableError as error:
-        reason = str(error).rstrip(".")
-    with on_loan(module, own):
-        program, tensors = recorded(module, inputs)
-    try:
-        if not program.steps:
-            raise UntraceableError("", "it calls no child that has weights")
-        conducts, _ = rehearse(program, tensors, devices, timed=True)
-    except UntraceableError as error:
-        raise InputError(
-            f"The module cannot be traced ({reason}), nor placed by its children: {error}."
-        ) from None
-    return (
-        None,
-        program,
-        conducts,
-        " It is placed by its children, which run in turn; their times include transfers. It cannot be "
-        f"traced: {reason}.",
-    )
-
-
-def _agree(found: Tensor, wanted: Tensor) -> bool:
-    if found.shape != wanted.shape or not wanted.is_floating_point():
-        return found.shape == wanted.shape
-    found, wanted = (tensor.detach().cpu().double().nan_to_num(0, 0, 0) for tensor in (found, wanted))
-    return bool((found - wanted).norm() <= MOST_DIFFERENCE * wanted.norm())
 
 
 def _contenders(costs: Costs, together: int) -> list[Schedule]:
@@ -182,10 +130,6 @@ def _contenders(costs: Costs, together: int) -> list[Schedule]:
     )
 
 
-def _is_alone(found: Schedule) -> bool:
-    return len(set(found.devices)) == 1
-
-
 def _dispatcher(
     module: nn.Module,
     reader: Reader | None,
@@ -199,7 +143,7 @@ def _dispatcher(
         for step, device in zip(program.steps, devices, strict=True)
         for t in step.tensors()
     }
-    if reader or _is_alone(found):
+    if reader or found.is_on_one_device:
         rest = devices[0]
     else:  # what the module's own `forward` uses is where its inputs are
         rest = next((device for device in devices if device.home == home), device_named(str(home)))
@@ -215,34 +159,3 @@ def _step_seconds(dispatcher: Dispatcher, inputs: Inputs, devices: Sequence[Devi
         return typical_seconds(
             lambda: backward_from(dispatcher(inputs), weights), devices, STEP_TIMING_SECONDS
         )
-
-
-def _summary(best: Schedule, timed: Mapping[Schedule, float], devices: Sequence[Device], pinned: bool) -> str:
-    names = ", ".join(devices[number].name for number in sorted(set(best.devices)))
-    other = next((found for found in timed if _is_alone(found) != _is_alone(best)), None)
-    ratio = timed[other or best] / timed[best]
-    if _is_alone(best):
-        if other:
-            return f"Everything stays on {names}: spread, a step took {ratio:.2f} times as long."
-        has_choice = len(devices) > 1 and not pinned
-        return f"Everything stays on {names}{': spreading it would be no faster' * has_choice}."
-    if other:
-        return f"Spread over {names}, it is {ratio:.2f} times as fast as on {devices[other.devices[0]].name}."
-    return f"It is spread over {names}, " + ("as pinned." if pinned else "because no one device can hold it.")
-
-
-def _placement(program: Program, costs: Costs, found: Schedule, devices: Sequence[Device]) -> Placement:
-    steps, operations, on = program.steps, costs.operations, found.devices
-    spots = (
-        Spot(step.name, devices[d].name, operation.seconds[d], operation.memory)
-        for step, operation, d in zip(steps, operations, on, strict=True)
-    )
-    crossings = dict.fromkeys((n, on[m]) for m in found.order for n in operations[m].inputs if on[n] != on[m])
-    transfers = (
-        Transfer(
-            steps[n].name, devices[on[n]].name, devices[to].name, size, costs.links[on[n]][to].seconds(size)
-        )
-        for n, to in crossings
-        for size in [operations[n].output_bytes]
-    )
-    return Placement(tuple(spots), tuple(transfers), found.seconds)

@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from abreast.errors import InputError
+from abreast.models.freeze import evaluating
+from abreast.placing.children import recorded
 from abreast.placing.devices import Device
 from abreast.placing.effects import with_effects_in_order
 from abreast.placing.program import Program, UntraceableError, tensors_in
 from abreast.placing.rehearsal import Conduct, rehearse
 from abreast.placing.tracing import Inputs, trace
+from abreast.placing.untouched import on_loan
+
+MOST_DIFFERENCE = 0.05  # between a trace's output and the module's; other devices and TF32 round otherwise
 
 
 class Reader:
@@ -43,3 +49,53 @@ class Reader:
                 if not error.module or kind in self._whole:
                     raise
                 self._whole.add(kind)
+
+
+def read_whole(
+    module: nn.Module, inputs: Inputs, devices: Sequence[Device]
+) -> tuple[Reader | None, Program, list[Conduct], str]:
+    """Timed, and with a remark if it has to be placed by its children. Then there is no reader."""
+    own = [(tensor, tensor.device) for tensor in module.buffers()]
+    try:
+        with on_loan(module, own), evaluating(module), torch.no_grad():
+            wanted = tensors_in(module(*inputs[0]))
+    except Exception as error:
+        raise InputError(
+            f"The module fails on the example inputs: {type(error).__name__}: {error}"
+        ) from error
+    reader = Reader(module, devices)
+    try:
+        with evaluating(module):
+            found = tensors_in(reader.read(inputs, timed=False)[2])
+        if len(found) != len(wanted) or not all(map(_agree, found, wanted)):
+            raise UntraceableError("", "its trace gives other outputs than it does")
+        program, conducts, _ = reader.read(inputs, timed=True)
+        if not program.steps:
+            raise InputError("The module computes nothing, so there is nothing to place.")
+        return reader, program, conducts, ""
+    except UntraceableError as error:
+        reason = str(error).rstrip(".")
+    with on_loan(module, own):
+        program, tensors = recorded(module, inputs)
+    try:
+        if not program.steps:
+            raise UntraceableError("", "it calls no child that has weights")
+        conducts, _ = rehearse(program, tensors, devices, timed=True)
+    except UntraceableError as error:
+        raise InputError(
+            f"The module cannot be traced ({reason}), nor placed by its children: {error}."
+        ) from None
+    return (
+        None,
+        program,
+        conducts,
+        " It is placed by its children, which run in turn; their times include transfers. It cannot be "
+        f"traced: {reason}.",
+    )
+
+
+def _agree(found: Tensor, wanted: Tensor) -> bool:
+    if found.shape != wanted.shape or not wanted.is_floating_point():
+        return found.shape == wanted.shape
+    found, wanted = (tensor.detach().cpu().double().nan_to_num(0, 0, 0) for tensor in (found, wanted))
+    return bool((found - wanted).norm() <= MOST_DIFFERENCE * wanted.norm())

@@ -112,6 +112,7 @@ class _Pass:
             if not (tensor.requires_grad and torch.is_grad_enabled()):
                 return tensor
             leaves.append((tensor.detach().requires_grad_(), tensor))
+            leaves[-1][0].register_post_accumulate_grad_hook(_refuse_side_entrance)
             return _Entry.apply(leaves[-1][0])  # type: ignore[no-any-return]
 
         for other in stretch.waits_for:
@@ -123,9 +124,7 @@ class _Pass:
         for n in stretch.steps:
             step = runner.program.steps[n]
             values[n] = step.run(values)
-            if isinstance(
-                step.call, Attribute
-            ):  # as a view, so that it is not taken for the parameter itself
+            if isinstance(step.call, Attribute):  # a view is not taken for the parameter itself
                 values[n] = moved(tree_map_only(Tensor, lambda x: x.view_as(x), values[n]), home)
             weights |= {id(tensor): tensor for tensor in step.tensors() if tensor.requires_grad}
             for used in runner.refs[n]:
@@ -179,6 +178,14 @@ class _Whole(torch.autograd.Function):
         ctx.held = ctx.held if keep else None
         given = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
         return None, None, *run.backward(given, sources, keep)
+
+
+def _refuse_side_entrance(_: Tensor) -> None:
+    """Only a backward pass other than ours leaves a gradient in a stretch's leaf, and it would end there."""
+    raise RuntimeError(
+        "The loss uses a tensor from inside a placed module, as a hook or an attribute gives it, and its "
+        "gradient cannot reach the other devices. Have `forward` return that tensor."
+    )
 
 
 def _totals(gradients: _Gradients, tensors: Sequence[Tensor]) -> list[Tensor | None]:

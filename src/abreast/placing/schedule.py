@@ -46,6 +46,10 @@ class Schedule:
     devices: tuple[int, ...]  # of each operation
     order: tuple[int, ...]  # the operations, by when they start
 
+    @property
+    def is_on_one_device(self) -> bool:
+        return len(set(self.devices)) == 1
+
 
 def schedule(costs: Costs, among: Sequence[int]) -> Schedule | None:
     """On the devices `among`. None if it finds no way to fit."""
