@@ -247,4 +247,4 @@ def test_a_wrong_download_is_not_kept(mirror):
         Listing("cifar10")
     with pytest.raises(InputError, match="cannot be downloaded: File not found"):
         Listing("mnist")
-    assert not [path for path in Path("cache").rglob("*") if path.is_file()]
+    assert [path.name for path in Path("cache").rglob("*") if path.is_file()] == ["CACHEDIR.TAG"]
