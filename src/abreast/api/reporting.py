@@ -10,12 +10,12 @@ import numpy as np
 
 from abreast.api.explaining import why_run
 from abreast.api.resuming import MANIFEST
-from abreast.api.using import _labelled, _model_at_work
+from abreast.api.using import labelled, model_at_work
 from abreast.data.damage import limit_damage
 from abreast.data.dataset import Dataset
 from abreast.data.draws import Floats, Purpose, hashes
 from abreast.data.manifest import Manifest
-from abreast.engine.examination import Examine
+from abreast.engine.orders import Examine
 from abreast.errors import InputError, RunError
 from abreast.events import Event, Listener, Note
 from abreast.hardware.shared_memory import SharedArray
@@ -96,13 +96,13 @@ def _review(run: Run, pins: Pins, images: int, tell: Listener) -> Review:
         raise InputError(f"The page cannot show those of --task {run.recipe.task}.")
     with run.weights(tell) as weights:
         try:
-            dataset = _labelled(run, {}, pins, tell)
+            dataset = labelled(run, {}, pins, tell)
         except InputError as error:
             raise InputError(f"Its validation images cannot be read. {error}") from None
         _tell_of_changes(run, dataset, tell)
         dataset = _sample(dataset, images, tell)
         tell = limit_damage(tell, len(dataset.val.array))
-        with _model_at_work(run, weights, dataset, pins, tell) as team:
+        with model_at_work(run, weights, dataset, pins, tell) as team:
             lines = np.concatenate([chunk for share in team.ask_all(Examine(), tell) for chunk in share])
     return _REVIEWS[run.recipe.task](dataset, lines[lines[:, 0].argsort(kind="stable")])
 

@@ -40,9 +40,9 @@ def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored
     """On the data that `choices` selects. Without any, on the images that the run itself was validated on."""
     run = open_run(path)
     with run.weights(tell) as weights:
-        dataset = _labelled(run, choices, pins, tell)
+        dataset = labelled(run, choices, pins, tell)
         tell = limit_damage(tell, len(dataset.val.array))
-        with _model_at_work(run, weights, dataset, pins, tell) as team:
+        with model_at_work(run, weights, dataset, pins, tell) as team:
             return _score(team, orders.Score(run.recipe.steps), tell)
 
 
@@ -54,7 +54,7 @@ def follow(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Iterator
     ):
         time.sleep(POLL_SECONDS)
     run, last = open_run(path), 0
-    dataset = _labelled(run, choices, pins, tell)
+    dataset = labelled(run, choices, pins, tell)
     tell = limit_damage(tell, len(dataset.val.array))
     with contextlib.ExitStack() as stack:
         team = None
@@ -68,7 +68,7 @@ def follow(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Iterator
             last = checkpoint.step
             with checkpoint.borrowed() as weights:
                 if weights:
-                    team = team or stack.enter_context(_model_at_work(run, weights, dataset, pins, tell))
+                    team = team or stack.enter_context(model_at_work(run, weights, dataset, pins, tell))
                     yield _score(team, orders.Score(last, weights), tell)
                 else:
                     tell(Note(f"The checkpoint {checkpoint.path} is damaged or gone, and is not scored."))
@@ -80,7 +80,7 @@ def _score(team: Team, order: orders.Score, tell: Listener) -> Scored:
     return scored
 
 
-def _labelled(run: Run, choices: Choices, pins: Pins, tell: Listener) -> Dataset:
+def labelled(run: Run, choices: Choices, pins: Pins, tell: Listener) -> Dataset:
     recipe, path = run.recipe, run.path
     if "data" in choices:
         # Other tables for the same model are likely to name their columns as its own did.
@@ -126,7 +126,7 @@ def predict(
     # So many show how many replicas will have work.
     if first := list(itertools.islice(items, min(MOST_IN_A_ROUND, 256 * recipe.scoring_chunk))):
         sample = for_predicting(first, recipe.task, run.outputs)
-        with run.weights(tell) as weights, _model_at_work(run, weights, sample, pins, tell) as team:
+        with run.weights(tell) as weights, model_at_work(run, weights, sample, pins, tell) as team:
             for prediction in _in_rounds(team, run, itertools.chain(first, items), omissions):
                 omissions.release()
                 yield prediction
@@ -151,7 +151,7 @@ def _in_rounds(team: Team, run: Run, items: Iterator[Item], tell: Listener) -> I
 
 
 @contextlib.contextmanager
-def _model_at_work(run: Run, weights: Path, dataset: Dataset, pins: Pins, tell: Listener) -> Iterator[Team]:
+def model_at_work(run: Run, weights: Path, dataset: Dataset, pins: Pins, tell: Listener) -> Iterator[Team]:
     """Ready to go over `dataset.val`, which it does too few times to repay a cache or trials."""
     chunks = -(-len(dataset.val.array) // run.recipe.scoring_chunk)
     pins = dataclasses.replace(pins, precision="fp32")

@@ -6,14 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
 from abreast.data.loader import Batch
 from abreast.engine.feed import on_device
 from abreast.engine.randomness import PortableDraws
 from abreast.engine.worker import Worker
 from abreast.ledger import Mark
+from abreast.models.nested import tensors_in
 
 PASSES = 2  # the first warms up
 
@@ -31,8 +29,8 @@ def time_blocks(worker: Worker, blocks: Sequence[Sequence[str]], batch: Batch) -
             reach(block)
 
     def leave(block: int, _: object, __: object, output: Any) -> None:
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, Tensor) and tensor.requires_grad and not going_back:
+        for tensor in tensors_in(output):
+            if tensor.requires_grad and not going_back:
                 tensor.register_hook(functools.partial(reach, block))
 
     with contextlib.ExitStack() as hooks:

@@ -9,7 +9,6 @@ from abreast.data.loader import Loader
 from abreast.data.sheet import contact_sheet
 from abreast.engine import orders
 from abreast.engine.causes import explain
-from abreast.engine.examination import Examine
 from abreast.engine.examining import examine
 from abreast.engine.exporting import export
 from abreast.engine.group import Group
@@ -75,7 +74,7 @@ class Duties:
                 return dataclasses.replace(trained, memory=max(0, worker.backend.peak_memory() - self._idle))
             case orders.Score() as order, _, Worker() as worker:
                 return score_saved(worker, order)
-            case Examine(), _, Worker() as worker:
+            case orders.Examine(), _, Worker() as worker:
                 return examine(worker)
             case orders.Keep(path), _, Worker() as worker:
                 return save_weights(Stream(worker.model.state_dict()), path)

@@ -7,27 +7,19 @@ import torch
 from torch import Tensor
 
 from abreast.data.draws import Floats, Ints
-from abreast.engine.feed import on_device, staged
+from abreast.engine.scoring import head_inputs, outputs_of
 from abreast.engine.worker import Worker
 from abreast.events import Working
-from abreast.models.freeze import evaluating
 
 
-@torch.no_grad()
 def examine(worker: Worker) -> list[Floats]:
     """In the chunks that scoring takes, so that the two agree to the image."""
-    rows, size = worker.dataset.val.array, worker.recipe.scoring_chunk
-    mine, lines = worker.plan.share(worker.group.rank, -(-len(rows) // size)), []
-    batches = staged(worker, worker.loader.plain, (rows[n * size : (n + 1) * size] for n in mine))
-    with evaluating(worker.model):
-        for number, batch in zip(mine, batches, strict=True):
-            worker.group.pulse.enter("eval")
-            if len(batch.rows):
-                inputs, targets = on_device(worker, batch)
-                outputs = worker.head(worker.backbone(inputs) if worker.backbone else inputs)
-                lines.append(_lines(worker, outputs, inputs, targets, batch.rows))
-            if worker.group.speaks:
-                worker.tell(Working("looking for mistakes", number * size, len(rows)))
+    lines: list[Floats] = []
+    for outputs, chunk in outputs_of(worker, head_inputs(worker, worker.loader)):
+        if worker.group.speaks:
+            done = len(lines) * worker.group.size * worker.recipe.scoring_chunk
+            worker.tell(Working("looking for mistakes", done, len(worker.dataset.val.array)))
+        lines.append(_lines(worker, outputs, *chunk))
     return lines
 
 

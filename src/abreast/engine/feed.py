@@ -90,7 +90,7 @@ def _resident_images(worker: Worker) -> ResidentImages | None:
     began = time.perf_counter()
     first, rest = load(chunks[0]), chunks[1:]
     is_quick = time.perf_counter() - began < WORTH_THREADS * len(chunks[0])
-    loaded = itertools.chain([first], map(load, rest) if is_quick else ahead(worker, load, rest))
+    loaded = itertools.chain([first], map(load, rest) if is_quick else _ahead(worker, load, rest))
     return resident if resident.fill(loaded, worker.plan.spare_bytes) else None
 
 
@@ -131,10 +131,10 @@ def staged(
         pixels, targets, rows = load(job)
         return Batch(worker.backend.stage(pixels), worker.backend.stage(targets), rows)
 
-    return ahead(worker, load_and_stage, jobs, note_fill)
+    return _ahead(worker, load_and_stage, jobs, note_fill)
 
 
-def ahead(
+def _ahead(
     worker: Worker, work: Callable[[Job], Result], jobs: Iterable[Job], note_fill: Gauge = None
 ) -> Generator[Result, None, None]:
     # Left alone, each loader thread would start a team of compute threads of its own.

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from abreast.data.cache import CacheShare
 from abreast.data.dataset import Dataset
+from abreast.data.draws import Floats
 from abreast.data.live.supply import Supply
 from abreast.engine.pulse import Pulses
 from abreast.events import Accounted, Scored
@@ -175,6 +176,16 @@ class Score(Order[Scored | None]):
     step: int
     weights: Path | None = None  # in place of those that the work was prepared with
     board: Path | None = None  # the run whose TensorBoard curves get the score
+
+
+@dataclass(frozen=True)
+class Examine(Order[list[Floats]]):
+    """The answer is lines of numbers for this replica's share. Each begins with its image's row.
+
+    classify: the likeliest class, its probability, and that of the true class.
+    regress: the values, in the targets' own units.
+    detect: corners, class and score of each box; and for each image one line whose class is negative.
+    """
 
 
 @dataclass(frozen=True)

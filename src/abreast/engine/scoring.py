@@ -1,7 +1,7 @@
 """Scoring: each image once, in full precision, in chunks that no plan can change."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abreast.data.draws import Ints
+from abreast.data.loader import Loader
 from abreast.engine.feed import on_device, staged
 from abreast.engine.orders import Score
 from abreast.engine.worker import Worker
@@ -43,30 +44,39 @@ class Scorer:
     def _outputs(self) -> Iterator[tuple[Any, _Chunk]]:
         worker = self._worker
         turns = -(-len(worker.dataset.val.array) // (worker.recipe.scoring_chunk * worker.group.size))
-        with evaluating(worker.model), torch.no_grad():
-            for chunk in self._features or self._head_inputs():
-                worker.group.pulse.enter("eval")
-                turns -= 1
-                yield worker.head(chunk[0]), chunk
+        for answered in outputs_of(worker, self._features or self._keeping_features()):
+            turns -= 1
+            yield answered
         for _ in range(turns * worker.plan.sharded):
             worker.pass_idly()
 
-    def _head_inputs(self) -> Iterator[_Chunk]:
+    def _keeping_features(self) -> Iterator[_Chunk]:
         """A frozen backbone's answers never change, so they are kept if there is room."""
         worker = self._worker
-        rows, size = worker.dataset.val.array, worker.recipe.scoring_chunk
-        mine = worker.plan.share(worker.group.rank, -(-len(rows) // size))
         kept, room = [], worker.plan.spare_bytes
-        for batch in staged(worker, worker.loader.plain, (rows[n * size : (n + 1) * size] for n in mine)):
-            if len(batch.rows):
-                inputs, targets = on_device(worker, batch)
-                if worker.backbone:
-                    inputs = worker.backbone(inputs)
-                    if (room := room - inputs.nbytes) >= 0:
-                        kept.append((inputs, targets, batch.rows))
-                yield inputs, targets, batch.rows
+        for chunk in head_inputs(worker, worker.loader):
+            if worker.backbone and (room := room - chunk[0].nbytes) >= 0:
+                kept.append(chunk)
+            yield chunk
         if room >= 0:
             self._features = kept
+
+
+def head_inputs(worker: Worker, loader: Loader) -> Iterator[_Chunk]:
+    """This replica's share of the loader's validation images, for `outputs_of`."""
+    rows, size = loader.dataset.val.array, worker.recipe.scoring_chunk
+    mine = worker.plan.share(worker.group.rank, -(-len(rows) // size))
+    for batch in staged(worker, loader.plain, (rows[n * size : (n + 1) * size] for n in mine)):
+        if len(batch.rows):
+            inputs, targets = on_device(worker, batch)
+            yield worker.backbone(inputs) if worker.backbone else inputs, targets, batch.rows
+
+
+def outputs_of(worker: Worker, chunks: Iterable[_Chunk]) -> Iterator[tuple[Any, _Chunk]]:
+    with evaluating(worker.model), torch.no_grad():
+        for chunk in chunks:
+            worker.group.pulse.enter("eval")
+            yield worker.head(chunk[0]), chunk
 
 
 def score_saved(worker: Worker, order: Score) -> Scored | None:

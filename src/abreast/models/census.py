@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from abreast.models.nested import tensors_in
 
 
 @dataclasses.dataclass
@@ -67,7 +68,7 @@ class Census:
             self.kept[serial] = None
 
     def _enter(self, name: str, _: nn.Module, *arguments: Any) -> None:
-        serials = set(map(self._serial, _tensors_in(arguments)))
+        serials = set(map(self._serial, tensors_in(arguments)))
         self.calls[name].append(Call(serials, _versions(arguments), len(self.kept), self.operations))
 
     def _leave(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -79,14 +80,10 @@ class Census:
             )
         call = self.calls[name][-1]
         call.ended, call.operations = len(self.kept), self.operations - call.operations
-        call.outputs = set(map(self._serial, _tensors_in(output))) - self._weights
+        call.outputs = set(map(self._serial, tensors_in(output))) - self._weights
         call.changes_input = call.versions != _versions((args, kwargs))
 
 
 def _versions(value: Any) -> list[tuple[int, int]]:
     """They change if a tensor does, or a list that holds it."""
-    return [(id(tensor), tensor._version) for tensor in _tensors_in(value)]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [(id(tensor), tensor._version) for tensor in tensors_in(value)]

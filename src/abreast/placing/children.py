@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_map_only
 
+from abreast.models.nested import tensors_in
 from abreast.placing.devices import Device, moved
-from abreast.placing.program import Program, Ref, Step, tensors_in
+from abreast.placing.program import Program, Ref, Step
 from abreast.placing.tracing import Inputs
 
 Around = Callable[[str, Callable[..., Any], Inputs], Any]
@@ -30,11 +31,8 @@ def recorded(module: nn.Module, inputs: Inputs) -> tuple[Program, list[Tensor]]:
     calls: list[tuple[str, Inputs]] = []
 
     def note(name: str, forward: Callable[..., Any], given: Inputs) -> Any:
-        leaves, shape = tree_flatten(given)
-        copies = (
-            x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in leaves
-        )
-        calls.append((name, tree_unflatten(copies, shape)))
+        copies = tree_map_only(Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), given)
+        calls.append((name, copies))
         return forward(*given[0], **given[1])
 
     with _intercepted(module, note), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
@@ -42,8 +40,7 @@ def recorded(module: nn.Module, inputs: Inputs) -> tuple[Program, list[Tensor]]:
     tensors, steps = tensors_in([given for _, given in calls]), list[Step]()
     refs = {id(tensor): Ref(number) for number, tensor in enumerate(tensors, len(calls))}
     for number, (name, given) in enumerate(calls):
-        leaves, shape = tree_flatten(given)
-        arguments = tree_unflatten([refs.get(id(leaf), leaf) for leaf in leaves], shape)
+        arguments = tree_map_only(Tensor, lambda x: refs[id(x)], given)
         steps.append(Step(name, "", module.get_submodule(name), arguments, (number - 1,) * bool(number)))
     return Program(tuple(steps), None), tensors
 

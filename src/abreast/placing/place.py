@@ -12,10 +12,11 @@ from torch import nn
 
 from abreast.errors import InputError
 from abreast.hardware.cards import gigabytes
+from abreast.models.nested import tensors_in
 from abreast.placing.devices import Device, default_devices, device_named, named_devices
 from abreast.placing.placed import Dispatcher, Placed
 from abreast.placing.pricing import costs_of, with_round_trips
-from abreast.placing.program import Program, tensors_in
+from abreast.placing.program import Program
 from abreast.placing.reading import Reader, read_whole
 from abreast.placing.rehearsal import backward_from, typical_seconds
 from abreast.placing.schedule import Costs, Schedule, schedule

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from abreast.errors import InputError
+from abreast.models.nested import tensors_in
 from abreast.placement import Placement
 from abreast.placing.children import run_by_children
 from abreast.placing.devices import Device, moved
-from abreast.placing.program import Program, UntraceableError, refs_in, tensors_in
+from abreast.placing.program import Program, UntraceableError, refs_in
 from abreast.placing.reading import Reader
 from abreast.placing.rehearsal import Conduct
 from abreast.placing.running import Runner

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
+
+from abreast.models.nested import tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,3 @@ def refs_in(template: Any) -> list[int]:
     found: dict[int, None] = {}
     substituted(template, lambda ref: found.setdefault(ref.number))
     return list(found)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

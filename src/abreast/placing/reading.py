@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from abreast.errors import InputError
 from abreast.models.freeze import evaluating
+from abreast.models.nested import tensors_in
 from abreast.placing.children import recorded
 from abreast.placing.devices import Device
 from abreast.placing.effects import with_effects_in_order
-from abreast.placing.program import Program, UntraceableError, tensors_in
+from abreast.placing.program import Program, UntraceableError
 from abreast.placing.rehearsal import Conduct, rehearse
 from abreast.placing.tracing import Inputs, trace
 from abreast.placing.untouched import on_loan

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from abreast.models.nested import tensors_in
 from abreast.placing.devices import Device, moved
-from abreast.placing.program import Attribute, Program, Step, UntraceableError, filled, refs_in, tensors_in
+from abreast.placing.program import Attribute, Program, Step, UntraceableError, filled, refs_in
 from abreast.placing.untouched import generator_states, on_loan
 
 TIMING_SECONDS, MOST_TIMINGS = 0.05, 5

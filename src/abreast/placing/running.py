@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils._pytree import tree_map_only
 
+from abreast.models.nested import tensors_in
 from abreast.placing.devices import Device, moved
-from abreast.placing.program import Attribute, Program, filled, refs_in, tensors_in
+from abreast.placing.program import Attribute, Program, filled, refs_in
 from abreast.placing.untouched import hooks_muted
 
 _Gradients = list[tuple[Tensor, Tensor]]  # of tensors that a stretch has taken from elsewhere

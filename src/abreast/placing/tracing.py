@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from abreast.placing.program import Attribute, Program, Ref, Step, UntraceableError, tensors_in
+from abreast.models.nested import tensors_in
+from abreast.placing.program import Attribute, Program, Ref, Step, UntraceableError
 from abreast.placing.untouched import Snapshot, generator_states
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
