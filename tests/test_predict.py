@@ -16,8 +16,8 @@ from helpers import SPY, abreast, numbered_folder, refusal, spied, train, wait_u
 from abreast.data.fetch import fetch
 from abreast.data.unlabelled import unlabelled_items
 from abreast.errors import InputError
-from abreast.recipe import Selection
 from abreast.report.answers import JSON, TEXT, AnswerWriter, answer_file
+from abreast.selection import Selection
 
 NAMES = ["b/3.png", "a/0.png", "b/1.png"]
 

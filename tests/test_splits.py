@@ -10,7 +10,7 @@ from helpers import save_image
 from abreast.data.dataset import for_training
 from abreast.data.draws import samples_at
 from abreast.errors import InputError
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 
 def make(*paths):

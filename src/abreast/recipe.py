@@ -7,10 +7,10 @@ from typing import Any
 
 from abreast import settings as s
 from abreast.errors import InputError
+from abreast.selection import Selection
 from abreast.settings import Setting, setting
-from abreast.tf_settings import TF_OPTIMIZERS, TfSettings
-
-Size = tuple[int, int]  # height, width
+from abreast.tf_settings import TF_OPTIMIZERS
+from abreast.viewing import Viewing
 
 # Each task's metrics that can pick the best checkpoint, the usual one first, with the sign of an improvement.
 METRICS = {
@@ -21,52 +21,7 @@ METRICS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Selection:
-    """The part of a recipe that says which images there are."""
-
-    data: str = setting(s.text, "DATA", "the images to train on")
-    val: str = setting(s.text, "DATA", "the images to validate on; else DATA's own split, or a holdout", "")
-    query: str = setting(s.text, "SQL", "the rows to use, where DATA is a database", "")
-    val_query: str = setting(s.text, "SQL", "the rows to validate on", "")
-    rows: str = setting(s.text, "FILE", "a run's copy of those rows, to use in place of the database", "")
-    image_column: str = setting(s.text, "NAME", "a table's column of paths or image bytes", "")
-    label_column: str = setting(s.text, "NAME", "its column of classes", "")
-    split_column: str = setting(s.text, "NAME", "its column that says train, val or test", "")
-    group_by: str = setting(
-        s.text, "NAME", "its column of groups, such as patients, that no split may divide", ""
-    )
-    image_root: str = setting(s.text, "DIR", "what its paths are relative to; else found near the table", "")
-
-    task: str = setting(
-        s.one_of(*METRICS), "|".join(METRICS), "what the model learns; else as the data is", ""
-    )
-    targets: tuple[str, ...] = setting(s.names, "A,B", "the columns or keys to regress; else all numbers", ())
-    angles: tuple[str, ...] = setting(s.names, "A,B", "the targets that wrap round", ())
-    angle_unit: str = setting(
-        s.one_of("auto", "degrees", "radians"), "auto|degrees|radians", "auto is radians if all fit", "auto"
-    )
-    label_map: str = setting(s.text, "FILE", "names for the classes in records; else the .pbtxt there", "")
-    box_frame: str = setting(
-        s.one_of("auto", "upright", "stored"),
-        "auto|upright|stored",
-        "whether boxes were drawn after EXIF rotation, or before",
-        "auto",
-    )
-
-    classes: tuple[str, ...] = setting(
-        s.names, "A,B", "all the classes, in the model's order; else found", ()
-    )
-    val_frames: int = setting(s.whole(1, 10**6), "N", "a renderer's first frames, to validate on", 256)
-    frames: str = setting(s.text, "FILE", "a run's copy of those frames, in place of new ones", "")
-
-    @property
-    def wanted_task(self) -> str:
-        """Empty if it is left to the data."""
-        return self.task or ("regress" if self.targets or self.angles else "")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe(TfSettings, Selection):
+class Recipe(Viewing):
     """Fields without a default here get one from the data and the model (see `tasks.defaults`)."""
 
     holdout: float = setting(s.below_one, "SHARE", "share held out where there is no validation split")
@@ -80,21 +35,6 @@ class Recipe(TfSettings, Selection):
     )
     freeze_norm: bool = setting(s.switch, "", "keep every batch norm as it was pretrained", False)
 
-    image_size: Size = setting(s.height_and_width, "N|HxW", "the model's input size")
-    mean: tuple[float, ...] = setting(s.three_numbers, "R,G,B", "subtracted from pixels scaled to 0-1")
-    std: tuple[float, ...] = setting(s.three_positives, "R,G,B", "what pixels are then divided by")
-    interpolation: str = setting(s.one_of("bilinear", "bicubic"), "bilinear|bicubic", "resizing filter")
-    fit: str = setting(
-        s.one_of("crop", "squash", "keep"), "crop|squash|keep", "how an image gets its shape, or keeps it"
-    )
-    centre: float = setting(s.up_to_one, "SHARE", "share of each side that an unaugmented image keeps")
-
-    augment: str = setting(
-        s.one_of("crop", "shift", "zoom", "none"), "crop|shift|zoom|none", "how training images are moved"
-    )
-    min_crop: float = setting(s.up_to_one, "SHARE", "smallest share of the area that a random crop keeps")
-    flip: bool = setting(s.switch, "", "mirror half of the training images")
-    jitter: float = setting(s.below_one, "SHARE", "most change to brightness, contrast and tint", 0.0)
     reuse: int = setting(s.whole(1, 1000), "K", "times that each of a renderer's frames is trained on", 1)
     views: int = setting(s.whole(0, 1000), "K", "fixed augmented views of each image; 0 draws fresh ones")
     mixup: float = setting(s.not_negative, "ALPHA", "blend pairs of images; 0 is off", 0.0)
@@ -151,9 +91,6 @@ class Recipe(TfSettings, Selection):
             "--target-weights is for --task regress.": self.target_weights and self.task != "regress",
             "--backbone is for --task detect. Name the model with --model.": self.backbone and not boxes,
             "--detector-options is for --task detect.": self.detector_options and not boxes,
-            "--preprocessing does all the augmenting, and not for boxes. Add --preprocessing none.": (
-                self.has_preprocessing and (boxes or self.augment != "none" or self.flip or self.jitter)
-            ),
             "--grey goes with one of slim's ways of --preprocessing.": self.grey
             and not self.has_preprocessing,
             "--schedule manual and --rates go together.": bool(self.rates) != (self.schedule == "manual"),
@@ -161,12 +98,6 @@ class Recipe(TfSettings, Selection):
             and (self.init_skip or self.init_may_lack or self.init_averages or self.init_step),
             "--frozen-layers-run goes with --trainable, and not with --freeze.": self.frozen_layers_run
             and self.freeze,
-            "--fit keep and --augment zoom are for --task detect.": (
-                (self.fit == "keep" or self.augment == "zoom") and not boxes
-            ),
-            "A detector is scored on whole images: leave out --fit crop and --centre.": (
-                boxes and (self.fit == "crop" or self.centre < 1)
-            ),
             "--reuse is for a renderer. Stored images come again in every epoch.": (
                 self.reuse > 1 and not self.frames
             ),
@@ -177,6 +108,7 @@ class Recipe(TfSettings, Selection):
                 self.metric not in METRICS.get(self.task, ())
             ),
         }
+        conflicts |= self.viewing_conflicts()
         if message := next(filter(conflicts.get, conflicts), None):
             raise InputError(message)
 
@@ -185,22 +117,9 @@ class Recipe(TfSettings, Selection):
         return METRICS[self.task][self.metric] * metrics[self.metric]
 
     @property
-    def varies(self) -> bool:
-        return views_differ(vars(self))
-
-    @property
     def has_penalty(self) -> bool:
         """To TensorFlow, weight decay is a term of the loss."""
         return self.optimizer in TF_OPTIMIZERS and self.weight_decay > 0
-
-    @property
-    def can_be_resident(self) -> bool:
-        return not (self.task == "detect" or self.frames or self.has_preprocessing)
-
-    @property
-    def crops(self) -> bool:
-        """Whether training cuts its own window out of each image, rather than taking it as it is scored."""
-        return self.augment == "crop" or self.task == "detect" or self.has_preprocessing
 
     @property
     def slices(self) -> list[slice]:
@@ -242,9 +161,3 @@ def override(base: Choices, changes: Choices) -> Choices:
     if changes.keys() & {"data", "val", "query", "val_query", "val_frames"}:
         base = {name: value for name, value in base.items() if name not in KEPT}
     return base | changes
-
-
-def views_differ(choices: Choices) -> bool:
-    """Whether augmentation can make two of one image."""
-    is_drawn = choices.get("preprocessing", "none") not in ("none", "lenet")
-    return bool(choices["augment"] != "none" or choices["flip"] or choices.get("jitter") or is_drawn)

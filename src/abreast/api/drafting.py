@@ -22,7 +22,8 @@ from abreast.plan import Pins
 from abreast.planner.devices import render_gpus, usable_devices
 from abreast.planner.draft import Draft
 from abreast.planner.slicing import default_slice_size
-from abreast.recipe import SELECTION_SETTINGS, Choices, Recipe, Selection
+from abreast.recipe import SELECTION_SETTINGS, Choices, Recipe
+from abreast.selection import Selection
 from abreast.settings import flag
 from abreast.tasks.defaults import target_weights, with_defaults, with_model
 

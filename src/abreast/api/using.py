@@ -25,10 +25,11 @@ from abreast.hardware.machine import this_machine
 from abreast.plan import Pins
 from abreast.planner.choose import choose_plan, likely_replicas
 from abreast.planner.devices import usable_devices
-from abreast.recipe import Choices, Selection
+from abreast.recipe import Choices
 from abreast.runs.checkpoints import checkpoints
 from abreast.runs.claim import is_claimed
 from abreast.runs.folder import Run, holds_run, open_run
+from abreast.selection import Selection
 
 POLL_SECONDS = 0.25
 START_SECONDS = 10.0  # for a training command that was started at the same time

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from abreast.data.decode import Pixels
 from abreast.data.draws import Floats, Ints
 from abreast.data.shapes import shown_size
-from abreast.recipe import Recipe, Size
+from abreast.recipe import Recipe
+from abreast.viewing import Size
 
 _CROP_TRIES = 10
 _STRETCH = math.log(4 / 3)

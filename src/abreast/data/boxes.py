@@ -10,7 +10,7 @@ from abreast.data.fetch import fetch
 from abreast.data.item import Box, Boxes, Item
 from abreast.data.targets import MOST_BOXES
 from abreast.events import Listener, Note, Problem, Working
-from abreast.recipe import Size
+from abreast.viewing import Size
 
 SLACK = 1.0  # pixels that a box may stick out unremarked: some tools count from 1, and others round
 

@@ -18,7 +18,8 @@ from abreast.errors import InputError
 from abreast.events import Listener, Note
 from abreast.hardware.shared_memory import SharedArray
 from abreast.outputs import Outputs
-from abreast.recipe import Recipe, Selection
+from abreast.recipe import Recipe
+from abreast.selection import Selection
 
 DEFAULT_HOLDOUT = 0.2
 ENOUGH_TO_SCORE = 10_000  # the default holdout of a large data set stops growing here

@@ -10,7 +10,8 @@ from abreast.data import augment
 from abreast.data.decode import Pixels
 from abreast.data.draws import Floats
 from abreast.data.shapes import shown_size
-from abreast.recipe import Recipe, Size
+from abreast.recipe import Recipe
+from abreast.viewing import Size
 
 MOST_ZOOM_OUT = 1.5
 MOST_STRETCH = 1.2

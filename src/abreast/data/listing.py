@@ -14,7 +14,7 @@ from abreast.data.sources.reading import Reading
 from abreast.data.targets import TargetReader
 from abreast.errors import InputError
 from abreast.events import Event, Listener, Note, Problem, Working
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 NOUNS = {"classify": "a class", "regress": "numbers", "detect": "boxes"}
 _SOURCES = {

@@ -15,7 +15,7 @@ from abreast.data.targets import UNNAMED_VALUE, is_number
 from abreast.errors import InputError, did_you_mean
 from abreast.events import Listener, Note
 from abreast.outputs import Outputs, Quantity
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 MOST_FRACTIONAL_CLASSES = 10  # such as ratings in half stars; more of them are measurements
 

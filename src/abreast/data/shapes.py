@@ -3,7 +3,8 @@
 import numpy as np
 
 from abreast.data.draws import Floats, Ints, Purpose, hashes, samples_at
-from abreast.recipe import Recipe, Size
+from abreast.recipe import Recipe
+from abreast.viewing import Size
 
 GRAIN = 32  # sides are multiples of a backbone's coarsest stride, so an image alone needs no padding
 MOST_GROUPED = 16  # batches that are sorted together

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from abreast.data.decode import Pixels
 from abreast.data.draws import Floats
-from abreast.recipe import Recipe, Size
+from abreast.recipe import Recipe
 from abreast.tf_settings import PREPROCESSING, VGG_SIDES
+from abreast.viewing import Size
 
 Levels = NDArray[np.float32]
 

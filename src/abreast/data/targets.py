@@ -8,7 +8,7 @@ from typing import Any
 
 from abreast.data.item import Box, Boxes, Target, Values
 from abreast.errors import did_you_mean
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 MOST_VALUES = 4096  # of one image
 MOST_BOXES = 4096

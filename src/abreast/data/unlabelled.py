@@ -15,7 +15,7 @@ from abreast.data.sources.folder import file_paths
 from abreast.data.sources.reading import Reading
 from abreast.errors import InputError
 from abreast.events import Listener, Problem
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 
 def unlabelled_items(paths: Sequence[str], selection: Selection, tell: Listener) -> Iterator[Item]:

@@ -11,7 +11,8 @@ from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelSpec
 from abreast.models.from_timm import Built, build_timm
 from abreast.models.slim.table import SLIM_MODELS
 from abreast.models.small import CifarNet, LeNet, SmallNet
-from abreast.recipe import Choices, Size
+from abreast.recipe import Choices
+from abreast.viewing import Size
 
 _SMALL_IMAGES = {"image_size": (32, 32), "mean": (0.5,) * 3, "std": (0.25,) * 3, "centre": 1.0}
 _DIGITS = {"image_size": (28, 28), "mean": (0.5,) * 3, "std": (0.5,) * 3, "centre": 1.0, "flip": False}

@@ -14,7 +14,7 @@ from abreast.models.census import Census
 from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.models.freeze import freeze
 from abreast.models.winograd import suits_winograd
-from abreast.recipe import Size
+from abreast.viewing import Size
 
 DEFAULT_SIZE = (224, 224)
 TRIED_SIDE = 192

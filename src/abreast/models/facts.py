@@ -3,7 +3,8 @@
 import dataclasses
 from dataclasses import dataclass
 
-from abreast.recipe import Choices, Size
+from abreast.recipe import Choices
+from abreast.viewing import Size
 
 DETECTORS = ("fcos", "fasterrcnn", "retinanet", "ssd")  # on a timm backbone. The first is the light one
 TORCHVISION_DETECTORS = ("fcos_", "fasterrcnn_", "retinanet_", "ssd300_", "ssdlite320_")

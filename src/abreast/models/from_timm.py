@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from abreast.errors import InputError, did_you_mean
-from abreast.recipe import Choices, Size
+from abreast.recipe import Choices
+from abreast.viewing import Size
 
 
 class Built(NamedTuple):

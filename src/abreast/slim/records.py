@@ -12,7 +12,8 @@ from abreast.data.listing import usable_items
 from abreast.data.sources.tfrecord import LABEL_NUMBER, RECORDS_NAME, labels_beside
 from abreast.errors import InputError
 from abreast.events import Listener, Working
-from abreast.recipe import Choices, Selection
+from abreast.recipe import Choices
+from abreast.selection import Selection
 from abreast.slim.absl import Flags
 
 MOST_CLASSES = 200_000

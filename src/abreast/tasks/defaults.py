@@ -8,8 +8,9 @@ from abreast.data.survey import DataFacts
 from abreast.data.user_code import is_reference
 from abreast.errors import InputError
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelFacts
-from abreast.recipe import METRICS, Choices, steps_in, views_differ
+from abreast.recipe import METRICS, Choices, steps_in
 from abreast.tf_settings import PREPROCESSING, TF_OPTIMIZERS
+from abreast.viewing import views_differ, with_preset
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
 
@@ -65,7 +66,7 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
         "metric": next(iter(METRICS[task])),
     }
     c |= _IMAGENET_PREPROCESSING | model.customs | _of_slim(model.customs | choices) | _OF_TASKS[task]
-    c |= choices | {"task": task}
+    c |= with_preset(choices) | {"task": task}
     small = max(c["image_size"]) <= SMALL_SIDE
     head_only = c.get("freeze") == "backbone" and task != "detect"
     is_trained = bool(c["pretrained"] or c.get("init"))

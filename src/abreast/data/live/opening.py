@@ -23,7 +23,7 @@ from abreast.data.user_code import absolute_reference, is_reference
 from abreast.errors import InputError
 from abreast.events import Listener, Working
 from abreast.hardware.machine import Gpu, this_machine
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 SAMPLE_FRAMES = 256  # that show the targets' scale and classes, and feed the planner's trials
 MOST_FRAME_BYTES = 64 * 2**20

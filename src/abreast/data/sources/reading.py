@@ -7,7 +7,7 @@ from pathlib import Path
 from abreast.data.item import Item
 from abreast.data.sources.members import Tree
 from abreast.events import Listener
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 
 @dataclass(frozen=True)

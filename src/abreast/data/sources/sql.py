@@ -18,7 +18,7 @@ from abreast.data.sources.reading import Reading
 from abreast.data.sources.spool import make_room, spool_folder
 from abreast.data.sources.table import Table, read_table
 from abreast.errors import InputError
-from abreast.recipe import Selection
+from abreast.selection import Selection
 
 _SQLITE_URL = re.compile(r"sqlite(?:\+\w+)?:///", re.IGNORECASE)
 

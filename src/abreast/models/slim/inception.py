@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.models.slim.layers import Style, by_fan_in, scoped, truncated
-from abreast.recipe import Size
+from abreast.viewing import Size
 
 _STYLE = Style(by_fan_in, decay=0.9997, scales=False)
 

@@ -7,7 +7,8 @@ from torch import nn
 from abreast.models.slim.inception import InceptionV3
 from abreast.models.slim.plain import VGG_DEPTHS, MobileNet, Vgg
 from abreast.models.slim.resnet import UNITS, ResNet
-from abreast.recipe import Choices, Size
+from abreast.recipe import Choices
+from abreast.viewing import Size
 
 Entry = tuple[Callable[[int, Size], nn.Module], Choices]
 

@@ -8,8 +8,8 @@ from abreast.data.listing import usable_items
 from abreast.data.sources.label_map import read_label_map
 from abreast.errors import InputError
 from abreast.models.tf_files.finding import STATE_FILE
-from abreast.recipe import Selection
 from abreast.runs.folder import holds_run
+from abreast.selection import Selection
 from abreast.slim.absl import Flags, boolean
 from abreast.slim.pipeline.config import Account, Block
 from abreast.slim.pipeline.model import translate_model
