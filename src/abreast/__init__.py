@@ -4,15 +4,43 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from abreast.errors import InputError
+    from abreast.errors import InputError, RunError
+    from abreast.events import Saved, Scored, Stepped
+    from abreast.library.loading import load
+    from abreast.library.run import Run
+    from abreast.library.training import resume, train
     from abreast.placement import Placement
     from abreast.placing.place import place
 
-__all__ = ["InputError", "Placement", "place"]
+__all__ = [
+    "InputError",
+    "Placement",
+    "Run",
+    "RunError",
+    "Saved",
+    "Scored",
+    "Stepped",
+    "load",
+    "place",
+    "resume",
+    "train",
+]
 __version__ = "0.1.0"
 
 # Each is imported when it is first used: torch takes seconds, and the command does without it.
-_MODULES = {"InputError": "errors", "Placement": "placement", "place": "placing.place"}
+_MODULES = {
+    **dict.fromkeys(("InputError", "RunError"), "errors"),
+    **dict.fromkeys(("Saved", "Scored", "Stepped"), "events"),
+    **dict.fromkeys(("resume", "train"), "library.training"),
+    "Run": "library.run",
+    "load": "library.loading",
+    "Placement": "placement",
+    "place": "placing.place",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

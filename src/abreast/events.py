@@ -1,7 +1,7 @@
 """What a run tells the world as it goes. The display and the run folder both listen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from abreast.ledger import Books, Ledger
 from abreast.outputs import Outputs
@@ -109,6 +109,9 @@ class Finished:
     ledger: Ledger
     memory: int = 0  # the most bytes that a replica took beyond an idle one's, where that can be measured
     placement: Placement | None = None  # under --log-placement
+    test_metrics: Metrics = field(
+        default_factory=dict
+    )  # where there is a test split that nothing was chosen by
 
 
 Event = Note | Problem | Working | Started | Progress | Stepped | Scored | Saved | Accounted | Finished

@@ -1,6 +1,6 @@
 """What a model's outputs stand for. The data decides it, and the run folder keeps it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,21 @@ class Quantity:
 
 
 @dataclass(frozen=True)
+class OperatingPoint:
+    """How a finished model's outputs become scores and labels. As it is by default, it changes nothing."""
+
+    temperature: float = 1.0  # that the outputs are divided by
+    offsets: tuple[float, ...] = ()  # that are then added, one a class
+    thresholds: dict[str, float] = field(default_factory=dict)  # the score from which a class is given
+
+
+@dataclass(frozen=True)
 class Outputs:
     """Classes, of images or of boxes; or else quantities."""
 
     classes: tuple[str, ...] = ()
     quantities: tuple[Quantity, ...] = ()
+    point: OperatingPoint | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

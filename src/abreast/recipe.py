@@ -12,9 +12,12 @@ from abreast.settings import Setting, setting
 from abreast.tf_settings import TF_OPTIMIZERS
 from abreast.viewing import Viewing
 
+CODE_SETTINGS = ("model", "loss", "optimizer", "metrics", "transform", "data", "val")
+
 # Each task's metrics that can pick the best checkpoint, the usual one first, with the sign of an improvement.
 METRICS = {
-    "classify": {"top1": 1, "top5": 1},
+    "classify": {"top1": 1, "top5": 1, "macro_f1": 1, "pr_auc": 1},
+    "tag": {"map": 1, "macro_f1": 1},
     "regress": {"relative_mae": -1, "mae": -1, "rmse": -1},
     "detect": {"map": 1, "map50": 1},
 }
@@ -40,7 +43,15 @@ class Recipe(Viewing):
     mixup: float = setting(s.not_negative, "ALPHA", "blend pairs of images; 0 is off", 0.0)
     cutmix: float = setting(s.not_negative, "ALPHA", "paste a patch of one image into another; 0 is off", 0.0)
     label_smoothing: float = setting(s.below_one, "SHARE", "share of a label spread over all classes", 0.1)
-    loss: str = setting(s.one_of("l2", "l1", "huber"), "l2|l1|huber", "of a regression", "huber")
+    loss: str = setting(
+        s.own_or("l2", "l1", "huber"), "NAME", "a regression's l2, l1 or huber; or file.py:function", "huber"
+    )
+    balance: str = setting(
+        s.one_of("sampling", "weights", "none"),
+        "sampling|weights|none",
+        "how rare classes get their due; sampling, where there are any",
+        "none",
+    )
     target_weights: str = setting(s.weights, "A=W,B=W", "how much each target counts in it; else 1", "")
 
     batch_size: int = setting(s.whole(1, 2**20), "N", "images a step, over all devices together")
@@ -48,9 +59,9 @@ class Recipe(Viewing):
     steps: int = setting(s.whole(1), "N", "length of the run, in steps")
 
     optimizer: str = setting(
-        s.one_of("sgd", "adamw", "rmsprop", *TF_OPTIMIZERS),
+        s.own_or("sgd", "adamw", "rmsprop", *TF_OPTIMIZERS),
         "NAME",
-        "sgd, adamw, rmsprop, or TensorFlow's, as tf-adam",
+        "sgd, adamw, rmsprop, TensorFlow's, as tf-adam, or file.py:function",
     )
     lr: float = setting(s.positive, "RATE", "peak learning rate")
     momentum: float = setting(s.below_one, "M", "momentum, or AdamW's first beta", 0.9)
@@ -68,11 +79,8 @@ class Recipe(Viewing):
     ema: float = setting(
         s.below_one, "DECAY", "score and save a moving average of the weights; 0 is off", 0.0
     )
-    metric: str = setting(
-        s.one_of(*itertools.chain(*METRICS.values())),
-        "NAME",
-        "what makes a checkpoint the best, such as top1",
-    )
+    metrics: str = setting(s.own_or(""), "file.py:function", "gives metrics of your own, by name", "")
+    metric: str = setting(s.text, "NAME", "what makes a checkpoint the best, such as top1")
     patience: int = setting(
         s.whole(0, 10**6), "N", "stop after so many scorings with no new best, and keep the best; 0 is off", 0
     )
@@ -84,11 +92,19 @@ class Recipe(Viewing):
                 f"A slice of {self.slice_size} is larger than the batch of {self.batch_size}, which is the "
                 "total over all devices. Lower --slice-size or raise --batch-size."
             )
-        mixed, boxes = self.mixup or self.cutmix, self.task == "detect"
+        mixed, boxes, own = self.mixup or self.cutmix, self.task == "detect", self.own_code
         conflicts = {
             "Mixup and cutmix need fresh images, not fixed views. Add --views 0.": mixed and self.views,
             "Mixup and cutmix are for --task classify.": mixed and self.task != "classify",
             "--target-weights is for --task regress.": self.target_weights and self.task != "regress",
+            "--balance is for --task classify, on stored images.": self.balance != "none"
+            and (self.task != "classify" or self.frames),
+            "A loss of your own weighs the classes by itself. Try --balance sampling.": self.balance
+            == "weights"
+            and "loss" in own,
+            "A detector has its own loss and metrics.": boxes and own.keys() & {"loss", "metrics"},
+            "An optimizer of your own has its own weight decay. Leave out --weight-decay.": "optimizer" in own
+            and self.weight_decay,
             "--backbone is for --task detect. Name the model with --model.": self.backbone and not boxes,
             "--detector-options is for --task detect.": self.detector_options and not boxes,
             "--grey goes with one of slim's ways of --preprocessing.": self.grey
@@ -105,7 +121,7 @@ class Recipe(Viewing):
                 self.views and self.frames
             ),
             f"--metric must be one of {', '.join(METRICS.get(self.task, ()))} for --task {self.task}.": (
-                self.metric not in METRICS.get(self.task, ())
+                self.metric not in METRICS.get(self.task, ()) and not self.metrics
             ),
         }
         conflicts |= self.viewing_conflicts()
@@ -114,7 +130,13 @@ class Recipe(Viewing):
 
     def merit(self, metrics: dict[str, float]) -> float:
         """Higher is better."""
-        return METRICS[self.task][self.metric] * metrics[self.metric]
+        return METRICS[self.task].get(self.metric, 1) * metrics[self.metric]
+
+    @property
+    def own_code(self) -> dict[str, str]:
+        """The settings that name a function of the user's."""
+        named = {name: getattr(self, name, "") for name in CODE_SETTINGS}
+        return {name: code for name, code in named.items() if s.REFERENCE.fullmatch(code)}
 
     @property
     def has_penalty(self) -> bool:

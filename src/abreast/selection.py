@@ -5,7 +5,7 @@ import dataclasses
 from abreast import settings as s
 from abreast.settings import setting
 
-TASK_NAMES = ("classify", "regress", "detect")
+TASK_NAMES = ("classify", "tag", "regress", "detect")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,14 +19,20 @@ class Selection:
     label_column: str = setting(s.text, "NAME", "its column of classes", "")
     split_column: str = setting(s.text, "NAME", "its column that says train, val or test", "")
     group_by: str = setting(
-        s.text, "NAME", "its column of groups, such as patients, that no split may divide", ""
+        s.text,
+        "NAME|/PATTERN/",
+        "groups that no split may divide: its column, or a part of the file names",
+        "",
     )
+    tag_separator: str = setting(s.text, "TEXT", "what stands between the tags in one cell; else found", "")
     image_root: str = setting(s.text, "DIR", "what its paths are relative to; else found near the table", "")
 
     task: str = setting(
         s.one_of(*TASK_NAMES), "|".join(TASK_NAMES), "what the model learns; else as the data is", ""
     )
-    targets: tuple[str, ...] = setting(s.names, "A,B", "the columns or keys to regress; else all numbers", ())
+    targets: tuple[str, ...] = setting(
+        s.names, "A,B", "the columns or keys to regress, or to tag by; else all", ()
+    )
     angles: tuple[str, ...] = setting(s.names, "A,B", "the targets that wrap round", ())
     angle_unit: str = setting(
         s.one_of("auto", "degrees", "radians"), "auto|degrees|radians", "auto is radians if all fit", "auto"
@@ -42,6 +48,7 @@ class Selection:
     classes: tuple[str, ...] = setting(
         s.names, "A,B", "all the classes, in the model's order; else found", ()
     )
+    test_holdout: float = setting(s.below_one, "SHARE", "share set aside, and scored only at the end", 0.0)
     val_frames: int = setting(s.whole(1, 10**6), "N", "a renderer's first frames, to validate on", 256)
     frames: str = setting(s.text, "FILE", "a run's copy of those frames, in place of new ones", "")
 

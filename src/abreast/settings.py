@@ -11,6 +11,10 @@ from abreast.errors import InputError, did_you_mean
 # Takes a flag's text or a file's value. Raises ValueError with what it expected.
 Reader = Callable[[Any], Any]
 
+CALL = "the call"  # the origin of keyword arguments
+GIVEN = "python:"  # stands in for an object that a Python caller gave
+REFERENCE = re.compile(rf"(.+\.py:|{GIVEN})\w+")
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -37,7 +41,8 @@ def read_all(given: Mapping[str, Any], known: Mapping[str, Setting], origin: str
     for name, value in given.items():
         if name not in known:
             raise InputError(
-                f"{origin or 'The call'} has an unknown setting {name!r}.{did_you_mean(name, known)}"
+                f"{origin if origin not in ('', CALL) else 'The call'} has an unknown setting "
+                f"{name!r}.{did_you_mean(name, known)}"
             )
         try:
             values[name] = known[name].read(value)
@@ -63,6 +68,17 @@ def one_of(*options: str) -> Reader:
     def read(value: Any) -> str:
         if value not in options:
             raise ValueError("one of " + ", ".join(options))
+        return str(value)
+
+    return read
+
+
+def own_or(*options: str) -> Reader:
+    """Or the user's own function."""
+
+    def read(value: Any) -> str:
+        if value not in options and not REFERENCE.fullmatch(str(value)):
+            raise ValueError(" or ".join(filter(None, (", ".join(options), "file.py:function"))))
         return str(value)
 
     return read

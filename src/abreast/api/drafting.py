@@ -22,10 +22,10 @@ from abreast.plan import Pins
 from abreast.planner.devices import render_gpus, usable_devices
 from abreast.planner.draft import Draft
 from abreast.planner.slicing import default_slice_size
-from abreast.recipe import SELECTION_SETTINGS, Choices, Recipe
+from abreast.recipe import CODE_SETTINGS, SELECTION_SETTINGS, Choices, Recipe
 from abreast.selection import Selection
 from abreast.settings import flag
-from abreast.tasks.defaults import target_weights, with_defaults, with_model
+from abreast.tasks.defaults import target_weights, with_balance, with_defaults, with_model
 
 
 def draft(
@@ -42,9 +42,10 @@ def draft(
     selection = with_frames(select(choices), team.studio, choices.get("seed", 0), drawing, tell)
     if not selection.frames:
         _refuse_render_flags(pins)
-    dataset = for_training(selection, choices.get("holdout"), tell, strict=strict)
+    chooses = bool(choices.get("patience"))
+    dataset = for_training(selection, choices.get("holdout"), tell, strict=strict, chooses=chooses)
     if outputs and outputs.names == dataset.outputs.names:  # the scale of its targets must stay as it was
-        dataset = dataclasses.replace(dataset, outputs=outputs)
+        dataset = dataclasses.replace(dataset, outputs=dataclasses.replace(outputs, point=None))
     return draft_for(dataset, survey(dataset, selection.frames), team, choices | vars(selection), pins, tell)
 
 
@@ -54,6 +55,8 @@ def draft_for(
     choices = with_model(lasting(choices | {"task": dataset.index.task}), data)
     machine, model = find_machine(team, pins, tell), describe(team, choices, dataset, tell)
     devices = usable_devices(pins, machine, model, tell)
+    if dataset.index.task == "classify" and not data.opening:
+        choices = with_balance(choices, dataset.outputs.classes, dataset.class_counts, tell)
     choices = with_defaults(choices | {"holdout": dataset.holdout}, data, model)
     if choices.get("freeze_norm"):
         model = dataclasses.replace(model, live_norm=False, needs_pairs=False)
@@ -97,6 +100,6 @@ def lasting(choices: Choices) -> Choices:
     names = {key: lasting_name(choices[key]) for key in ("data", "val") if choices.get(key)}
     paths = (key for key in ("image_root", "label_map", "frames", "init") if choices.get(key))
     names |= {key: os.path.abspath(os.path.expanduser(choices[key])) for key in paths}
-    if is_reference(choices.get("model", "")):
-        names["model"] = absolute_reference(choices["model"])
+    code = (key for key in CODE_SETTINGS if key not in names and is_reference(choices.get(key, "")))
+    names |= {key: absolute_reference(choices[key]) for key in code}
     return choices | names

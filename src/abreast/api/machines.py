@@ -8,7 +8,6 @@ import json
 from typing import Any
 
 from abreast.api.resuming import LOCATIONS
-from abreast.data.user_code import is_reference
 from abreast.engine.orders import Convene
 from abreast.engine.team import Team
 from abreast.errors import InputError, ReplicaError
@@ -151,8 +150,9 @@ def _introduce(
     recipe = json.loads(json.dumps(dataclasses.asdict(draft.recipe)))
     for name in (*LOCATIONS, *KEPT, "init", "slice_size"):
         del recipe[name]
-    if is_reference(recipe["model"]):
-        recipe["model"] = recipe["model"].rpartition("/")[2]
+    recipe |= {
+        name: code.rpartition("/")[2] for name, code in draft.recipe.own_code.items() if name in recipe
+    }
     devices = draft.devices
     plan = choose_plan(pins, draft.machine, devices, draft.model, pins.replicas or devices.count)
     return Introduction(

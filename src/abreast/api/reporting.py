@@ -25,6 +25,7 @@ from abreast.report.page.file import check_place, write_page
 from abreast.report.review.confusion import confusion
 from abreast.report.review.errors import errors
 from abreast.report.review.precision import precision
+from abreast.report.review.ranks import tagging
 from abreast.runs.claim import is_claimed
 from abreast.runs.folder import WEIGHTS, Run, open_run
 from abreast.runs.history import read_history
@@ -36,6 +37,7 @@ MOST_IMAGES_MEANWHILE = 500
 
 _REVIEWS: dict[str, Callable[[Dataset, Floats], Review]] = {
     "classify": confusion,
+    "tag": tagging,
     "regress": errors,
     "detect": precision,
 }
@@ -92,8 +94,6 @@ def _or_missing(make: Callable[[], Part]) -> Part | Missing:
 
 
 def _review(run: Run, pins: Pins, images: int, tell: Listener) -> Review:
-    if run.recipe.task not in _REVIEWS:
-        raise InputError(f"The page cannot show those of --task {run.recipe.task}.")
     with run.weights(tell) as weights:
         try:
             dataset = labelled(run, {}, pins, tell)

@@ -37,11 +37,11 @@ START_SECONDS = 10.0  # for a training command that was started at the same time
 ROUND_SECONDS, MOST_IN_A_ROUND = 1.0, 8192
 
 
-def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener) -> Scored:
+def evaluate(path: Path, choices: Choices, pins: Pins, tell: Listener, *, test: bool = False) -> Scored:
     """On the data that `choices` selects. Without any, on the images that the run itself was validated on."""
     run = open_run(path)
     with run.weights(tell) as weights:
-        dataset = labelled(run, choices, pins, tell)
+        dataset = labelled(run, choices, pins, tell, test=test)
         tell = limit_damage(tell, len(dataset.val.array))
         with model_at_work(run, weights, dataset, pins, tell) as team:
             return _score(team, orders.Score(run.recipe.steps), tell)
@@ -81,25 +81,33 @@ def _score(team: Team, order: orders.Score, tell: Listener) -> Scored:
     return scored
 
 
-def labelled(run: Run, choices: Choices, pins: Pins, tell: Listener) -> Dataset:
+def labelled(run: Run, choices: Choices, pins: Pins, tell: Listener, *, test: bool = False) -> Dataset:
     recipe, path = run.recipe, run.path
     if "data" in choices:
         # Other tables for the same model are likely to name their columns as its own did.
         alike = {
             name: getattr(recipe, name)
-            for name in ("image_column", "label_column", "task", "targets", "angles", "box_frame")
+            for name in (
+                "image_column",
+                "label_column",
+                "tag_separator",
+                "task",
+                "targets",
+                "angles",
+                "box_frame",
+            )
         }
         alike |= {"label_map": recipe.label_map} if os.path.isfile(recipe.label_map) else {}
         with contextlib.closing(Studio(pins)) as studio:
             selection = with_frames(select(alike | choices), studio, recipe.seed, (), tell, to_score=True)
-        dataset = for_scoring(selection, run.outputs, tell)
+        dataset = for_scoring(selection, run.outputs, tell, test=test)
         same = (lasting_name(selection.data), selection.query) == (recipe.data, recipe.query)
         if same and not dataset.index.splits.any():
             tell(Note(f"The run trained on most of these images. `abreast eval {path}` scores the others."))
     elif choices:
         raise InputError("Name the data that these flags are about: abreast eval RUN DATA.")
     else:
-        dataset = for_rescoring(recipe, run.outputs, tell)
+        dataset = for_rescoring(recipe, run.outputs, tell, test=test)
     return dataset
 
 
@@ -109,7 +117,14 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    path: Path, paths: Sequence[str], choices: Choices, pins: Pins, tell: Listener, *, for_boxes: str = ""
+    path: Path,
+    paths: Sequence[str],
+    choices: Choices,
+    pins: Pins,
+    tell: Listener,
+    *,
+    for_boxes: str = "",
+    all_scores: bool = False,
 ) -> Generator[Prediction, None, None]:
     """In the order given. An image that cannot be read is reported and left out.
 
@@ -120,6 +135,8 @@ def predict(
     recipe = run.recipe
     if for_boxes and recipe.task != "detect":
         raise InputError(f"{for_boxes} is for a detector, and {path} was trained to {recipe.task}.")
+    if all_scores and recipe.task not in ("classify", "tag"):
+        raise InputError(f"--all-scores is for classes, and {path} was trained to {recipe.task}.")
     alike = Selection(data="", image_column=recipe.image_column, task=recipe.task)
     selection = dataclasses.replace(alike, **choices)
     omissions = Omissions(tell)
@@ -128,13 +145,15 @@ def predict(
     if first := list(itertools.islice(items, min(MOST_IN_A_ROUND, 256 * recipe.scoring_chunk))):
         sample = for_predicting(first, recipe.task, run.outputs)
         with run.weights(tell) as weights, model_at_work(run, weights, sample, pins, tell) as team:
-            for prediction in _in_rounds(team, run, itertools.chain(first, items), omissions):
+            for prediction in _in_rounds(team, run, itertools.chain(first, items), all_scores, omissions):
                 omissions.release()
                 yield prediction
     omissions.conclude()
 
 
-def _in_rounds(team: Team, run: Run, items: Iterator[Item], tell: Listener) -> Iterator[Prediction]:
+def _in_rounds(
+    team: Team, run: Run, items: Iterator[Item], all_scores: bool, tell: Listener
+) -> Iterator[Prediction]:
     """No images are listed or dealt out until the last ones' answers are taken, so nothing can pile up.
 
     A round is a whole number of chunks for each replica, so its length changes no answer.
@@ -142,7 +161,7 @@ def _in_rounds(team: Team, run: Run, items: Iterator[Item], tell: Listener) -> I
     size, done = run.recipe.scoring_chunk * len(team.pids), 0
     while dealt := list(itertools.islice(items, size)):
         began, dataset = time.monotonic(), for_predicting(dealt, run.recipe.task, run.outputs)
-        shares = team.ask_all(orders.Predict(dataset), tell)
+        shares = team.ask_all(orders.Predict(dataset, all_scores), tell)
         if time.monotonic() - began < ROUND_SECONDS and 2 * size <= MOST_IN_A_ROUND:
             size *= 2
         answers = {row: answer for share in shares for row, answer in share.items()}

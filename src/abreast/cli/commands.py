@@ -16,6 +16,7 @@ COMMANDS = {
     "devices": ("devices", "show the devices, and who uses them"),
     "data": ("data", "show what would be trained on, and what is wrong with it"),
     "eval": ("evaluate", "score a run's model on labelled images"),
+    "calibrate": ("calibrate", "calibrate a model's scores, and set a threshold for a recall or precision"),
     "predict": ("predict", "say what a run's model sees in some images"),
     "export": ("export", "write a run's model as ONNX, or for torch.export or timm"),
     "slim": ("slim", "run TF-Slim's command lines"),

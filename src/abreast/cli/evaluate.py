@@ -17,12 +17,14 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder that `abreast train` wrote")
     parser.add_argument("data", nargs="?", metavar="DATA", help="else the run's own validation images")
     parser.add_argument("--follow", action="store_true", help="score each checkpoint as it is written")
+    parser.add_argument("--test", action="store_true", help="score the test split")
     parser.add_json()
     names = (
         "query",
         "image_column",
         "label_column",
         "split_column",
+        "tag_separator",
         "image_root",
         "label_map",
         "box_frame",
@@ -33,11 +35,15 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(values: argparse.Namespace) -> None:
+    if values.follow and values.test:
+        raise InputError("A test split is scored once, at the end. Leave out --follow or --test.")
     if values.follow:
         _follow(values)
         return
     with display() as tell:
-        scored = api.evaluate(values.run, given(values, SELECTION_SETTINGS), pins(values), tell)
+        scored = api.evaluate(
+            values.run, given(values, SELECTION_SETTINGS), pins(values), tell, test=values.test
+        )
     if values.json:
         print_json({"images": scored.images, "metrics": scored.metrics})
     else:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from abreast import api
 from abreast.cli.flags import Parser, print_json
-from abreast.models.exported import FORMATS
+from abreast.models.exported import FORMATS, format_for
 from abreast.report.display import display
 from abreast.report.export_text import export_lines
 from abreast.report.text import printable
@@ -22,7 +22,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(values: argparse.Namespace) -> None:
-    form = values.format or ("torch" if values.out and values.out.suffix == ".pt2" else "onnx")
+    form = format_for(values.format, values.out)
     out = values.out or values.run / FORMATS[form]
     with display() as tell:
         exported = api.export(values.run, form, out, tell)

@@ -14,6 +14,7 @@ from abreast.report.answers import JSON, TEXT, USUAL_SCORE, AnswerWriter, answer
 from abreast.report.display import Display, display, stderr_console
 from abreast.report.pictures import write_picture
 from abreast.report.text import count, printable
+from abreast.runs.point import POINT
 from abreast.settings import Setting, below_one
 
 _BOXES = {"min_score": Setting(below_one, "SCORE", f"least that a box needs; {USUAL_SCORE}, but 0 in JSON")}
@@ -34,6 +35,7 @@ def add_flags(parser: Parser) -> None:
         metavar="DIR",
         help="write pictures with the boxes",
     )
+    parser.add_argument("--all-scores", action="store_true", help="give every class's score too")
     parser.add_json()
     parser.add_settings("tables", _TABLES)
     parser.add_settings("boxes", _BOXES)
@@ -55,7 +57,13 @@ def run(values: argparse.Namespace) -> None:
         # A live view would draw over the answers.
         tell = Display(stderr_console(), None) if printed else stack.enter_context(display())
         predictions = api.predict(
-            values.run, values.paths, given(values, _TABLES), pins(values), tell, for_boxes=for_boxes
+            values.run,
+            values.paths,
+            given(values, _TABLES),
+            pins(values),
+            tell,
+            for_boxes=for_boxes,
+            all_scores=values.all_scores,
         )
         for place, answer in stack.enter_context(contextlib.closing(predictions)):
             images += 1
@@ -75,6 +83,6 @@ def run(values: argparse.Namespace) -> None:
 def _check_apart(out: Path, paths: list[str], run: Path) -> None:
     if not os.path.exists(out):
         return
-    own = [str(run / name) for name in ("run.json", "plan.json", "timeline.json", "events.jsonl")]
+    own = [str(run / name) for name in ("run.json", "plan.json", "timeline.json", "events.jsonl", POINT)]
     if any(os.path.exists(path) and out.samefile(path) for path in (*paths, *own)):
         raise InputError(f"The answers would replace {out}, which is an input. Give --out another name.")

@@ -63,10 +63,12 @@ def audit(dataset: Dataset, known: list[Problem], threads: int, tell: Listener) 
     splits = np.maximum(index.splits, Split.TRAIN)
     if dataset.holdout:
         splits[dataset.val.array] = Split.VAL
+    splits[dataset.test.array] = Split.TEST
     rows = np.flatnonzero(facts[:, 1])
     owners, labels = rows, index.labels[rows]
     if index.task != "classify":
         records = index.records[np.isin(index.records[:, 0], rows) & ~np.isnan(index.records[:, 2])]
+        records = records[records[:, 2] == 1] if index.task == "tag" else records
         owners, labels = records[:, :2].astype(np.int64).T
     images = {Split(split).name.lower(): n for split, n in sorted(Counter(splits[rows].tolist()).items())}
     counts: dict[str, dict[str, int]] = {split: {} for split in images}

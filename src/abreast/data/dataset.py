@@ -8,16 +8,18 @@ import numpy as np
 
 from abreast.data.boxes import settle_boxes
 from abreast.data.damage import holding_problems
-from abreast.data.draws import Floats, Ints, Purpose, uniforms
+from abreast.data.draws import Floats, Ints
+from abreast.data.holdout import hold_out
 from abreast.data.index import Index
 from abreast.data.item import Boxes, Item, Split, task_of
 from abreast.data.listing import usable_items
 from abreast.data.meanings import are_measurements, find_outputs, targets_for
 from abreast.data.passwords import without_passwords
+from abreast.data.tags import holds_tags
 from abreast.errors import InputError
 from abreast.events import Listener, Note
 from abreast.hardware.shared_memory import SharedArray
-from abreast.outputs import Outputs
+from abreast.outputs import OperatingPoint, Outputs
 from abreast.recipe import Recipe
 from abreast.selection import Selection
 
@@ -29,11 +31,22 @@ ENOUGH_TO_SCORE = 10_000  # the default holdout of a large data set stops growin
 class Dataset:
     index: Index
     outputs: Outputs
-    # Each row's place in the classes or -1; or each row's values; or each box's place in the classes.
+    # Each row's place in the classes or -1; or its values or marks; or each box's place in the classes.
     targets: SharedArray
     train: SharedArray  # rows of the index
     val: SharedArray
+    test: SharedArray  # scored once, when there is nothing left to choose
     holdout: float = 0.0
+
+    @property
+    def class_counts(self) -> Ints:
+        """Of the training images, where each has one class."""
+        return np.bincount(self.targets.array[self.train.array], minlength=len(self.outputs.classes))
+
+    def scoring_test(self, point: OperatingPoint | None) -> "Dataset":
+        return dataclasses.replace(
+            self, val=self.test, outputs=dataclasses.replace(self.outputs, point=point)
+        )
 
     def boxes(self, row: int) -> Floats:
         """A line for each: left, top, right, bottom, class, and whether it is a crowd."""
@@ -51,51 +64,74 @@ def for_training(
     *,
     strict: bool = True,
     outputs: Outputs | None = None,
+    chooses: bool = False,
 ) -> Dataset:
     """Validates on `val`; else on DATA's validation split; else on its test split; else on a holdout.
 
+    The test split is spared if a `holdout` is given, or if the run `chooses` something by its scores.
     Unless it is `strict`, no amount of damage is too much. `outputs` are those of a model that exists.
     """
     listen, problems = holding_problems(tell)
-    index = Index(_both_sides(selection, listen, strict))
-    if not selection.wanted_task and are_measurements(index):
-        tell(Note("The labels are numbers with fractions, so they are regressed. --task classify says no."))
-        as_numbers = dataclasses.replace(selection, task="regress")
-        return for_training(as_numbers, holdout, tell, strict=strict, outputs=outputs)
+    index, data = Index(_both_sides(selection, listen, strict)), without_passwords(selection.data)
+    if task := "" if selection.wanted_task else _task_by_labels(index, data, tell):
+        selection = dataclasses.replace(selection, task=task)
+        return for_training(selection, holdout, tell, strict=strict, outputs=outputs, chooses=chooses)
     for problem in problems:
         tell(problem)
     train = np.flatnonzero(index.splits <= Split.TRAIN)
+    val, test = (np.flatnonzero(index.splits == split) for split in (Split.VAL, Split.TEST))
     if not len(train):
-        data = without_passwords(selection.data)
         raise InputError(f"{data} has a validation or test split, but no training split. Add a train split.")
-    scored = _scoring_rows(index)
-    if len(scored):
+    _check_groups(index, train, np.concatenate([val, test]), selection.group_by)
+    if selection.test_holdout and (len(test) or selection.frames):
+        raise InputError(f"{data} has a test split already, or is a renderer. Leave out --test-holdout.")
+    spares_test = chooses or index.task == "tag" if holdout is None else holdout > 0
+    if not (len(val) or spares_test):
+        val, test = test, val
+    if selection.test_holdout:
+        train, test = hold_out(index, train, selection.test_holdout, from_top=True)
+    if len(val):
         holdout = 0.0
-        _check_groups(index, train, scored, selection.group_by)
     else:
         if holdout is None:
             holdout = min(DEFAULT_HOLDOUT, float(f"{ENOUGH_TO_SCORE / len(train):.1g}"))
-        train, scored = _hold_out(index, train, holdout)
+        train, val = hold_out(index, train, holdout)
     outputs = outputs or find_outputs(index, train, selection, tell)
-    return _dataset(index, outputs, train, scored, tell, holdout)
+    return _dataset(index, outputs, train, val, test, tell, holdout)
 
 
-def for_scoring(selection: Selection, outputs: Outputs, tell: Listener) -> Dataset:
-    """DATA's validation split; else its test split; else all of it."""
+def _task_by_labels(index: Index, data: str, tell: Listener) -> str:
+    """Where what has been read as classes is something else."""
+    if are_measurements(index):
+        tell(Note("The labels are numbers with fractions, so they are regressed. --task classify says no."))
+        return "regress"
+    if holds_tags(index, data):
+        tell(Note("Images have several labels, so those are tags. --task classify says no."))
+        return "tag"
+    return ""
+
+
+def for_scoring(selection: Selection, outputs: Outputs, tell: Listener, *, test: bool = False) -> Dataset:
+    """DATA's validation split, unless it is the `test`; else its test split; else all of it."""
     index = Index(usable_items(selection, "data", tell, strict=True))
-    rows = _scoring_rows(index)
-    return _dataset(index, outputs, rows[:0], rows if len(rows) else np.arange(len(index)), tell)
+    splits = [np.flatnonzero(index.splits == split) for split in (Split.VAL, Split.TEST)[test:]]
+    if test and not len(splits[0]) and index.splits.any():
+        raise InputError(f"{without_passwords(selection.data)} has no test split. Leave out --test.")
+    rows = next(filter(len, splits), np.arange(len(index)))
+    return _dataset(index, outputs, rows[:0], rows, rows[:0], tell)
 
 
-def for_rescoring(recipe: Recipe, outputs: Outputs, tell: Listener) -> Dataset:
-    """The images that a run was validated on."""
+def for_rescoring(recipe: Recipe, outputs: Outputs, tell: Listener, *, test: bool = False) -> Dataset:
+    """The images that a run was validated on, or those of its `test`."""
     if not recipe.data:
         raise InputError(
             "The run's weights were imported. Name some images to score on: abreast eval RUN DATA."
         )
     dataset = for_training(recipe, recipe.holdout, tell, outputs=outputs)
+    dataset = dataset.scoring_test(outputs.point) if test else dataset
     if not len(dataset.val.array):
-        raise InputError("The run has no validation images. Name some to score on: abreast eval RUN DATA.")
+        kind = "test images apart from any that it validated on" if test else "validation images"
+        raise InputError(f"The run has no {kind}. Name some to score on: abreast eval RUN DATA.")
     return dataset
 
 
@@ -105,7 +141,9 @@ def for_predicting(items: Iterable[Item], task: str, outputs: Outputs) -> Datase
     # Boxes are given in an image's own pixels, so its size must be known.
     index = Index(settle_boxes(bare, "upright", lambda _: None) if task == "detect" else bare)
     rows, share = np.arange(len(index)), SharedArray.of
-    return Dataset(index, outputs, share(np.full_like(rows, -1)), share(rows[:0]), share(rows))
+    return Dataset(
+        index, outputs, share(np.full_like(rows, -1)), share(rows[:0]), share(rows), share(rows[:0])
+    )
 
 
 def _both_sides(selection: Selection, tell: Listener, strict: bool) -> Iterator[Item]:
@@ -126,41 +164,22 @@ def _as_validation(source: Iterable[Item]) -> Iterator[Item]:
     yield from (item._replace(split=Split.VAL) for item in items if item.split in wanted)
 
 
-def _scoring_rows(index: Index) -> Ints:
-    rows = np.flatnonzero(index.splits == Split.VAL)
-    return rows if len(rows) else np.flatnonzero(index.splits == Split.TEST)
-
-
 def _check_groups(index: Index, train: Ints, scored: Ints, column: str) -> None:
     leaked = scored[np.isin(index.keys[scored], index.keys[train])] if column else scored[:0]
     if len(leaked):
         raise InputError(
-            f"The given split has the same {column} on both sides: {len(leaked):,} validation images are "
+            f"The given split has the same {column} on both sides: {len(leaked):,} scored images are "
             f"affected, such as {index.name(leaked[0])}. Mend the split, or leave it out to have one made."
         )
 
 
-def _hold_out(index: Index, rows: Ints, share: float) -> tuple[Ints, Ints]:
-    """Each image's own key decides its side, so adding or removing others does not move it.
-
-    The exception is a class so small that chance left it wholly on one side.
-    """
-    lots = uniforms(Purpose.HOLDOUT, index.keys[rows])
-    held = lots < share
-    if share:
-        labels = index.labels[rows]
-        lowest, highest = np.ones(labels.max() + 1), np.zeros(labels.max() + 1)
-        np.minimum.at(lowest, labels, lots)
-        np.maximum.at(highest, labels, lots)
-        held |= np.isin(lots, lowest)
-        held &= ~np.isin(lots, highest)
-    return rows[~held], rows[held]
-
-
 def _dataset(
-    index: Index, outputs: Outputs, train: Ints, val: Ints, tell: Listener, holdout: float = 0.0
+    index: Index, outputs: Outputs, train: Ints, val: Ints, test: Ints, tell: Listener, holdout: float = 0.0
 ) -> Dataset:
     targets, val = targets_for(index, outputs, val, tell)
-    return Dataset(
-        index, outputs, SharedArray.of(targets), SharedArray.of(train), SharedArray.of(val), holdout
-    )
+    try:
+        test = targets_for(index, outputs, test, tell)[1] if len(test) else test
+    except InputError:  # its labels stand in for answers that are withheld
+        test = test[:0]
+    share = SharedArray.of
+    return Dataset(index, outputs, share(targets), share(train), share(val), share(test), holdout)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from abreast.data.fetch import fetch
-from abreast.data.item import Boxes, Item, Packing, Place, Values, task_of
+from abreast.data.item import Boxes, Item, Packing, Place, Tags, Values, task_of
 from abreast.hardware.shared_memory import SharedArray
 
 _AS_BYTES = ("utf-8", "surrogateescape")  # a file's name need not be text
@@ -36,10 +36,10 @@ class _Records:
         self.numbers, self.sizes = array("d"), array("d")
         self.declared: dict[str, None] = {}
 
-    def add(self, target: Values | Boxes) -> None:
+    def add(self, target: Tags | Values | Boxes) -> None:
         row, labels = next(self._rows), self._labels
-        if isinstance(target, dict):
-            for name, value in target.items():
+        if not isinstance(target, Boxes):
+            for name, value in (target.marks if isinstance(target, Tags) else target).items():
                 self.numbers.extend((row, labels.setdefault(name, len(labels)), value))
             return
         if target.classes is not self._last_declared:
@@ -71,9 +71,9 @@ class Index:
                 edges.append(len(texts))
             name_number = file_number if name == file else len(edges) - 2
             if isinstance(target, str):
-                label_number = labels.setdefault(target, len(labels))
+                label_number: int = labels.setdefault(target, len(labels))
             else:
-                self.task, label_number = task_of(target), 0
+                self.task, label_number = task_of(target), isinstance(target, Tags) and target.lists_all
                 records.add(target)
             numbers.extend((label_number, split, _hash(key), name_number))
             numbers.extend((file_number, offset, size, packing << 32 | checksum))
@@ -89,12 +89,12 @@ class Index:
 
     @property
     def labels(self) -> np.typing.NDArray[np.int64]:
-        """Positions in `label_names`, where each image has a class."""
+        """Positions in `label_names`, where each image has a class. With tags, their `lists_all`."""
         return self._numbers.array[:, 0]
 
     @property
     def records(self) -> np.typing.NDArray[np.float64]:
-        """One for each value or box: its row, its position in `label_names`, and then its own numbers."""
+        """One for each value, tag or box: its row, its position in `label_names`, and its own numbers."""
         return self._records.array
 
     @property

@@ -70,12 +70,23 @@ class Boxes(NamedTuple):
     ignores_exif: bool = False  # the format is known to
 
 
+class Tags(NamedTuple):
+    """As a source gives them. Once `settle_tags` has seen them all, each is 1, 0, or NaN for unknown."""
+
+    marks: dict[str, float]
+    cell: str = ""  # that lists some, and is yet to be split
+    lists_all: bool = True  # so that the image lacks any other. Else those are unknown
+
+
 Values = dict[str, float]  # NaN where one is missing
-Target = str | Values | Boxes  # an empty class is none
+Target = str | Tags | Values | Boxes  # an empty class is none
+
+TARGET_KINDS: dict[str, type] = {"classify": str, "tag": Tags, "regress": dict, "detect": Boxes}
+_TASKS = {kind: task for task, kind in TARGET_KINDS.items()}
 
 
 def task_of(target: Target) -> str:
-    return "classify" if isinstance(target, str) else "regress" if isinstance(target, dict) else "detect"
+    return _TASKS.get(type(target), "classify")
 
 
 class Item(NamedTuple):

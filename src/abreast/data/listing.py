@@ -1,5 +1,6 @@
 """A source's items -> those that can be used, all with one kind of target."""
 
+import dataclasses
 import itertools
 import math
 import time
@@ -7,18 +8,21 @@ from collections.abc import Iterable, Iterator
 
 from abreast.data.boxes import settle_boxes
 from abreast.data.damage import check_damage
-from abreast.data.item import Boxes, Item, task_of
+from abreast.data.groups import grouped, pattern_in
+from abreast.data.item import TARGET_KINDS, Item, Tags, task_of
 from abreast.data.passwords import without_passwords
 from abreast.data.sources.catalogue import read_source
 from abreast.data.sources.reading import Reading
+from abreast.data.tags import settle_tags
 from abreast.data.targets import TargetReader
 from abreast.errors import InputError
 from abreast.events import Event, Listener, Note, Problem, Working
 from abreast.selection import Selection
 
-NOUNS = {"classify": "a class", "regress": "numbers", "detect": "boxes"}
+NOUNS = {"classify": "a class", "tag": "tags", "regress": "numbers", "detect": "boxes"}
 _SOURCES = {
     "classify": "a folder that has one subfolder of images for each class, or a table of images and labels",
+    "tag": "a table of images with a column of tags, or a column of 0 and 1 for each",
     "regress": "a table of images and numbers, or a renderer",
     "detect": "a folder in the COCO, VOC or YOLO layout, a table of boxes, or detection records",
 }
@@ -27,8 +31,12 @@ _SOURCES = {
 def usable_items(selection: Selection, role: str, tell: Listener, strict: bool) -> Iterator[Item]:
     """Unless it is `strict`, no amount of damage is too much."""
     data, task = without_passwords(getattr(selection, role)), selection.wanted_task
-    reading = Reading(selection, _without_repeats(tell))
+    pattern = pattern_in(selection.group_by)
+    reading = Reading(
+        dataclasses.replace(selection, group_by="") if pattern else selection, _without_repeats(tell)
+    )
     items = _of_one_task(read_source(getattr(selection, role), reading, role), data, reading)
+    items = grouped(items, pattern) if pattern else items
     damaged, unlabelled, count, due = [], [], 0, time.monotonic() + 1
     for count, item in enumerate(items, 1):
         target = item.target
@@ -60,14 +68,18 @@ def _of_one_task(source: Iterable[Item], data: str, reading: Reading) -> Iterato
             continue
         task = task or task_of(first.target)
         rest = _checked(itertools.chain([first], items), task, data, reading)
-        yield from settle_boxes(rest, reading.selection.box_frame, reading.tell) if task == "detect" else rest
+        if task == "detect":
+            rest = settle_boxes(rest, reading.selection.box_frame, reading.tell)
+        yield from settle_tags(rest, data, reading) if task == "tag" else rest
 
 
 def _checked(items: Iterable[Item], task: str, data: str, reading: Reading) -> Iterator[Item]:
-    kind, numbers = {"classify": str, "regress": dict, "detect": Boxes}[task], TargetReader(reading.selection)
+    kind, numbers = TARGET_KINDS[task], TargetReader(reading.selection)
     for item in items:
         if isinstance(item.target, kind) or item.damage or item.target == "":
             yield item
+        elif task == "tag" and isinstance(item.target, str):
+            yield item._replace(target=Tags({}, item.target))
         elif task == "regress" and isinstance(item.target, str):  # the name of its folder, say
             try:
                 yield item._replace(target=numbers.values(item.target))

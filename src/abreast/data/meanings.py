@@ -17,6 +17,8 @@ from abreast.events import Listener, Note
 from abreast.outputs import Outputs, Quantity
 from abreast.selection import Selection
 
+UNKNOWN = -1  # among a tag's targets, beside 1 and 0
+MOST_MARKS = 2**33  # images times tags, at a byte each
 MOST_FRACTIONAL_CLASSES = 10  # such as ratings in half stars; more of them are measurements
 
 
@@ -35,6 +37,8 @@ def find_outputs(index: Index, train: Ints, selection: Selection, tell: Listener
             raise InputError(f"{data} has no sound box in any training image. `abreast data` says more.")
         declared = selection.classes or index.declared_classes
         return Outputs(declared + _in_order([x for x in index.label_names if x not in declared], tell))
+    if index.task == "tag":
+        return Outputs(_tags(index, train, selection, data, tell))
     found = [index.label_names[label] for label in np.unique(index.labels[train])]
     if selection.frames:  # the rest are yet to be drawn, so all of the first count
         found = list(index.label_names)
@@ -64,12 +68,36 @@ def targets_for(index: Index, outputs: Outputs, val: Ints, tell: Listener) -> tu
         if len(val) and not known.any():
             raise _no_match(names, outputs, "targets")
         return targets, val[known]
+    if index.task == "tag":
+        rows, labels = index.records[:, :2].astype(np.int64).T
+        _tell_of_strangers(
+            labels[np.isin(rows, val) & (index.records[:, 2] == 1)], places, index, outputs, tell
+        )
+        marks = np.repeat(np.where(index.labels, 0, UNKNOWN).astype(np.int8)[:, None], len(place), 1)
+        ours = places[labels] >= 0
+        marks[rows[ours], places[labels[ours]]] = np.nan_to_num(index.records[ours, 2], nan=UNKNOWN)
+        return marks, val[(marks[val] != UNKNOWN).any(1)]
     if index.task == "detect":
         rows, labels = index.records[:, :2].astype(np.int64).T
         _tell_of_strangers(labels[np.isin(rows, val)], places, index, outputs, tell)
         return places[labels], val
     _tell_of_strangers(index.labels[val], places, index, outputs, tell)
     return places[index.labels], val[places[index.labels[val]] >= 0]
+
+
+def _tags(index: Index, train: Ints, selection: Selection, data: str, tell: Listener) -> tuple[str, ...]:
+    present = index.records[(index.records[:, 2] == 1) & np.isin(index.records[:, 0], train), 1]
+    found = [index.label_names[label] for label in np.unique(present).astype(np.int64)]
+    if not found:
+        raise InputError(f"No training image of {data} has any tag, so there is nothing to learn.")
+    if unused := sorted({*index.label_names} - {*found, *selection.classes}):
+        tell(Note(f"No training image has these tags, so the model will not: {_some(unused)}."))
+    if len(index) * len(tags := selection.classes or _in_order(found, tell)) > MOST_MARKS:
+        raise InputError(
+            f"{data} has {len(tags):,} tags for {len(index):,} images, over the limit of {MOST_MARKS:,} "
+            "pairs. Name those to learn with --classes."
+        )
+    return tags
 
 
 def _tell_of_strangers(labels: Ints, places: Ints, index: Index, outputs: Outputs, tell: Listener) -> None:

@@ -1,4 +1,4 @@
-"""A cell, or a value from the user's code -> a class, named numbers, or boxes."""
+"""A cell, or a value from the user's code -> a class, tags, named numbers, or boxes."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from abreast.data.item import Box, Boxes, Target, Values
+from abreast.data.item import Box, Boxes, Tags, Target, Values
 from abreast.errors import did_you_mean
 from abreast.selection import Selection
 
@@ -16,6 +16,14 @@ UNNAMED_VALUE, UNNAMED_OBJECT = "value", "object"
 
 # How spreadsheets and data frames write an empty cell. "None" is a usual name for a class, so it stays one.
 _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "<NA>", "-"}
+BLANK = 2.0
+MARKS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "x", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0),
+    **dict.fromkeys(("0", "false", "no", "n"), 0.0),
+    **dict.fromkeys(("?", "unknown"), math.nan),
+    "-1": -1.0,
+    "": BLANK,
+}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -33,7 +41,10 @@ def label_text(value: Any) -> str:
     if isinstance(value, list | tuple) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, list | tuple | dict):
-        raise ValueError(f"{str(value)[:40]} is several values, and an image can have only one class")
+        raise ValueError(
+            f"{str(value)[:40]} is several values, and an image can have only one class, unless with --task "
+            "tag"
+        )
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
@@ -63,6 +74,25 @@ def is_number(value: Any) -> bool:
         return False
 
 
+def mark_in(value: Any, name: str) -> float:
+    """Whether an image has a tag. What `BLANK` and -1 mean shows only in the whole table."""
+    if (text := "[" if isinstance(value, list | dict) else label_text(value).lower()) not in MARKS:
+        raise ValueError(f"{name} must be 1, 0, or ? for unknown, not {str(value)[:40]!r}")
+    return MARKS[text]
+
+
+def tags_in(value: Any) -> Tags:
+    """Text that lists them, a list of names, or marks in a list or a dict."""
+    if isinstance(value, list) and not all(isinstance(part, str) for part in value):
+        value = {str(place): part for place, part in enumerate(value)}
+    if isinstance(value, dict):
+        return Tags({name: mark_in(part, f"tag {name}") for name, part in value.items()}, lists_all=False)
+    if isinstance(value, list):
+        return Tags(dict.fromkeys(filter(None, map(label_text, value)), 1.0))
+    # A cell in a spreadsheet may have a line for each.
+    return Tags({}, label_text(re.sub(r"\s*\n\s*", ";", value.strip()) if isinstance(value, str) else value))
+
+
 class TargetReader:
     """Reads one source's targets. The first sets their shape, and another is refused, never broadcast."""
 
@@ -75,6 +105,8 @@ class TargetReader:
         """Raises ValueError."""
         if self._task == "detect" or (not self._task and _are_boxes(value)):
             return _boxes(value)
+        if self._task == "tag":
+            return tags_in(value)
         several = isinstance(value, dict) or (isinstance(value, list) and len(value) > 1)
         if self._task == "regress" or (not self._task and several):
             return self.values(value)

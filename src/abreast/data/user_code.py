@@ -1,42 +1,83 @@
-"""`file.py:function`, the way in which users hand over their own code."""
+"""How users hand over their own code: as `file.py:function`, or from Python, and then as `python:role`."""
 
 import functools
 import importlib.util
-import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from abreast.errors import InputError
+from abreast.hardware.parcel import HELD
+from abreast.settings import GIVEN, REFERENCE
 
-_REFERENCE = re.compile(r"(.+\.py):(\w+)")
+_LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
 
 
 def is_reference(text: str) -> bool:
-    return _REFERENCE.fullmatch(text) is not None
+    return REFERENCE.fullmatch(text) is not None
+
+
+def is_given(text: str) -> bool:
+    return text.startswith(GIVEN) and is_reference(text)
+
+
+def is_at_hand(reference: str) -> bool:
+    return not is_given(reference) or reference.removeprefix(GIVEN) in HELD
 
 
 def absolute_reference(reference: str) -> str:
     file, _, name = reference.rpartition(":")
-    return f"{Path(file).expanduser().resolve()}:{name}"
+    return reference if is_given(reference) else f"{Path(file).expanduser().resolve()}:{name}"
 
 
 def find_function(reference: str) -> Callable[..., Any]:
     file, _, name = absolute_reference(reference).rpartition(":")
-    function: Callable[..., Any] | None = getattr(_import(Path(file)), name, None)
+    function = _unpack(name) if is_given(reference) else getattr(_import(Path(file)), name, None)
     if not callable(function):
         raise InputError(f"{file} has no function named {name!r}.")
-    return function
+    return cast(Callable[..., Any], function)
+
+
+def source_of(reference: str) -> bytes:
+    """What changes when the code does."""
+    file, _, name = reference.rpartition(":")
+    return HELD[name].array.tobytes() if is_given(reference) else Path(file).read_bytes()
+
+
+def not_given(role: str) -> InputError:
+    return InputError(
+        f"The run's {role} was given from Python, and a run stores no code. Give it again there, as in "
+        f"abreast.resume(run, {role}=...) or abreast.Run(path, {role}=...)."
+    )
+
+
+def own_lines(reference: str, error: BaseException) -> list[traceback.FrameSummary]:
+    """Those of the user's that an error has passed through."""
+    frames, file = traceback.extract_tb(error.__traceback__), reference.rpartition(":")[0]
+    if is_given(reference):
+        return [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return [frame for frame in frames if frame.filename == file]
 
 
 def blame(reference: str, error: BaseException) -> str:
-    """An error in the user's code, with the last line of their file that it passed through."""
-    file = reference.rpartition(":")[0]
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]} of {file})" if lines else "")
+    """An error in the user's code, with the last of their lines that it passed through."""
+    places = [f" (line {frame.lineno} of {frame.filename})" for frame in own_lines(reference, error)]
+    return f"{type(error).__name__}: {error}{''.join(places[-1:])}"
+
+
+def _unpack(role: str) -> Any:
+    if role not in HELD:
+        raise not_given(role)
+    try:
+        return HELD.open(role)
+    except Exception as error:
+        raise InputError(
+            f"The {role} cannot be rebuilt in another process. {blame(GIVEN + role, error)}"
+        ) from None
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 
-from abreast.data.user_code import blame, is_reference
+from abreast.data.user_code import blame, own_lines
 from abreast.errors import ReplicaError
 from abreast.hardware.cards import gigabytes
 from abreast.hardware.machine import Gpu
@@ -50,13 +50,11 @@ def explain(error: Exception, rank: int, recipe: Recipe | None, gpu: Gpu | None)
         remedy = f"Try --slice-size {half}: the batch stays the same." * bool(half)
         return ReplicaError(f"{failed} {_memory_text(error, recipe, gpu)}", rank, "memory", remedy)
     trace = "".join(traceback.format_exception(error)).rstrip()
-    own = recipe and is_reference(recipe.model) and recipe.model.rpartition(":")[0] in trace
+    own = next((code for code in (recipe.own_code.values() if recipe else ()) if own_lines(code, error)), "")
     for pattern, cause in _LOST.items():
         if (match := re.search(pattern, said)) and isinstance(error, RuntimeError):
             return ReplicaError(f"{failed} {cause} ({match[0]})", None if cause == _CUT_OFF else rank, "lost")
-    return ReplicaError(
-        f"{failed} {blame(recipe.model, error)}" if recipe and own else f"{failed}\n{trace}", rank, "error"
-    )
+    return ReplicaError(f"{failed} {blame(own, error)}" if own else f"{failed}\n{trace}", rank, "error")
 
 
 def _memory_text(error: Exception, recipe: Recipe | None, gpu: Gpu | None) -> str:

@@ -16,7 +16,7 @@ from abreast.engine.inspection import find_gpus
 from abreast.engine.loop import train
 from abreast.engine.predicting import predict
 from abreast.engine.proving import Prover
-from abreast.engine.scoring import score_saved
+from abreast.engine.scoring import Scorer, score_saved
 from abreast.engine.venue import Stores
 from abreast.engine.worker import Worker, backend_kind, take_seat
 from abreast.errors import ReplicaError
@@ -24,6 +24,7 @@ from abreast.events import Listener
 from abreast.models.describe import describe
 from abreast.models.weights import Stream, save_weights
 from abreast.recipe import Recipe
+from abreast.tasks.calibration import calibrate
 
 
 class Duties:
@@ -76,10 +77,13 @@ class Duties:
                 return score_saved(worker, order)
             case orders.Examine(), _, Worker() as worker:
                 return examine(worker)
+            case orders.Calibrate(goals), Group() as group, Worker() as worker:
+                seen = Scorer(worker).outputs_and_targets()
+                return calibrate(worker.recipe, worker.dataset, *seen, goals) if group.leads else None
             case orders.Keep(path), _, Worker() as worker:
                 return save_weights(Stream(worker.model.state_dict()), path)
-            case orders.Predict(dataset), _, Worker() as worker:
-                return predict(worker, dataset)
+            case orders.Predict(dataset, all_scores), _, Worker() as worker:
+                return predict(worker, dataset, all_scores)
             case orders.Export() as order, _, _:
                 return export(order)
         raise AssertionError(f"{order} came out of turn")

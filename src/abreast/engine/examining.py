@@ -10,12 +10,14 @@ from abreast.data.draws import Floats, Ints
 from abreast.engine.scoring import head_inputs, outputs_of
 from abreast.engine.worker import Worker
 from abreast.events import Working
+from abreast.tasks.classify import MOST_LISTED_CLASSES, Classify
+from abreast.tasks.tag import Tag
 
 
 def examine(worker: Worker) -> list[Floats]:
     """In the chunks that scoring takes, so that the two agree to the image."""
     lines: list[Floats] = []
-    for outputs, chunk in outputs_of(worker, head_inputs(worker, worker.loader)):
+    for outputs, chunk in outputs_of(worker, head_inputs(worker, worker.loader, worker.dataset.val.array)):
         if worker.group.speaks:
             done = len(lines) * worker.group.size * worker.recipe.scoring_chunk
             worker.tell(Working("looking for mistakes", done, len(worker.dataset.val.array)))
@@ -29,6 +31,10 @@ def _lines(worker: Worker, outputs: Any, inputs: Tensor, targets: Tensor, rows: 
     if worker.recipe.task == "regress":
         answers = worker.task.answers(outputs, inputs, rows)
         return np.column_stack([rows, [list(answer["values"].values()) for answer in answers]])
-    likeliest = outputs.topk(min(5, outputs.shape[1])).indices[:, :1]  # which breaks ties as scoring does
-    chances = outputs.softmax(1).gather(1, torch.cat([likeliest, targets[:, None]], 1))
-    return np.column_stack([rows, likeliest.cpu().numpy(), chances.nan_to_num().cpu().numpy()])
+    assert isinstance(worker.task, Classify | Tag)
+    scores, given = worker.task.decider.on_host(outputs)
+    if isinstance(worker.task, Tag):
+        return np.column_stack([rows, scores.nan_to_num(), given])
+    chances = scores.gather(1, torch.column_stack([given, targets.cpu()]))
+    listed = scores if scores.shape[1] <= MOST_LISTED_CLASSES else scores[:, :0]
+    return np.column_stack([rows, given, chances.nan_to_num(), listed])

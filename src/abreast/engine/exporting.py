@@ -17,7 +17,7 @@ from abreast.data.shapes import GRAIN, shown_size
 from abreast.engine.orders import Export
 from abreast.errors import InputError, RunError
 from abreast.hardware.machine import this_machine
-from abreast.models.deployed import Deployed, deployed
+from abreast.models.deployed import Decided, Deployed, deployed
 from abreast.models.describe import example_images
 from abreast.models.description import description_of
 from abreast.models.exported import Check, Exported
@@ -38,11 +38,15 @@ def export(order: Export) -> Exported:
     if order.format == "timm":
         check_is_timms(run)
     torch.set_num_threads(this_machine().usable_cores)
-    module = deployed(trained_model(run, order.weights), run).requires_grad_(False)
+    whole = module = deployed(trained_model(run, order.weights), run).requires_grad_(False)
+    if order.format == "timm" and isinstance(whole, Decided):  # its model can end only in logits
+        module = Deployed(whole.model)
+        module.outputs = {"logits": whole.outputs["logits"]}
     images = _real_images(order.samples, recipe)
     batches = _batches(images or list(example_images(_usual_size(recipe))), recipe)
     wanted = [tree_leaves(module(batch)) for batch in batches]
-    description = description_of(run, module, str(wanted[0][0].dtype).removeprefix("torch."))
+    description = description_of(run, module, [str(x.dtype).removeprefix("torch.") for x in wanted[0]])
+    description |= whole.facts()
     # Noise, because torch's file keeps its example, and a training image may be private.
     example = example_images(_usual_size(recipe))
     try:

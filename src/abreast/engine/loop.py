@@ -70,11 +70,11 @@ def train(worker: Worker, order: Train) -> Trained:
         stopped = done < steps and not (pauses.out_of_patience or end == End.FINISHED)
         if stopped:
             pauses.stop(done)
-        scored = None if stopped else pauses.finish(done)
+        scores = (None, None) if stopped else pauses.finish(done)
     huddle.pool(done)
     with contextlib.suppress(RuntimeError):
         group.meet()  # no machine may leave before the others have its books; after that, any may
-    return Trained(group.rank, done, stopped, journal.loss, scored, huddle.accounted(), list(watch.spans))
+    return Trained(group.rank, done, stopped, journal.loss, *scores, huddle.accounted(), list(watch.spans))
 
 
 @torch.no_grad()

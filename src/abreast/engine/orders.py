@@ -18,6 +18,7 @@ from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.plan import Habits, Plan
 from abreast.recipe import Recipe
 from abreast.runs.folder import Run
+from abreast.tasks.goal import Calibrated
 
 Answer = TypeVar("Answer")
 
@@ -155,6 +156,7 @@ class Trained:
     stopped: bool  # by a signal, before the end
     loss: float
     scored: Scored | None
+    tested: Scored | None
     accounted: Accounted
     spans: list[Span]
     memory: int = 0  # the most that it has taken beyond an idle replica's
@@ -182,10 +184,18 @@ class Score(Order[Scored | None]):
 class Examine(Order[list[Floats]]):
     """The answer is lines of numbers for this replica's share. Each begins with its image's row.
 
-    classify: the likeliest class, its probability, and that of the true class.
+    classify: the class that is given, its score, that of the true class, and all scores unless they are many.
+    tag: each tag's score, and then whether each is given.
     regress: the values, in the targets' own units.
     detect: corners, class and score of each box; and for each image one line whose class is negative.
     """
+
+
+@dataclass(frozen=True)
+class Calibrate(Order[Calibrated | None]):
+    """The leader answers."""
+
+    goals: dict[str, tuple[str, float]]  # as `Goal.by_class` gives them
 
 
 @dataclass(frozen=True)
@@ -200,6 +210,7 @@ class Predict(Order[dict[int, dict[str, Any]]]):
     """Answers by row, for this replica's share."""
 
     dataset: Dataset  # the next few images
+    all_scores: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from abreast.engine.step import FIRST_SCALE, Stepper
 from abreast.engine.sums import copy_each
 from abreast.engine.worker import Worker
 from abreast.ledger import Loading, Stopwatch
+from abreast.models.answer import main_output
 from abreast.models.detecting import dense_outputs, is_detector
 from abreast.plan import Plan
 
@@ -114,7 +115,7 @@ class Prover:
 
         def keeping(inputs: Tensor) -> Any:
             found = forward(inputs)
-            outputs.append((found[0] if isinstance(found, tuple) else found).detach())
+            outputs.append(main_output(found).detach())
             return found
 
         def work(inputs: Tensor, targets: Tensor) -> None:

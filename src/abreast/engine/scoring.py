@@ -8,42 +8,70 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abreast.data.draws import Ints
+from abreast.data.dataset import Dataset
+from abreast.data.draws import Floats, Ints
 from abreast.data.loader import Loader
+from abreast.data.user_code import is_at_hand
 from abreast.engine.feed import on_device, staged
 from abreast.engine.orders import Score
 from abreast.engine.worker import Worker
+from abreast.errors import InputError
 from abreast.events import Scored
+from abreast.models.answer import main_output
 from abreast.models.freeze import evaluating
 from abreast.models.weights import load_weights
 from abreast.runs.logs import TensorBoardLog
+from abreast.tasks.own import own_metrics
+from abreast.tasks.table import TASKS
 
 _Chunk = tuple[Tensor, Tensor, Ints]  # inputs, targets, rows
 
 
 class Scorer:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    """All replicas call its methods together, and all get the same answer."""
+
+    def __init__(self, worker: Worker, dataset: Dataset | None = None) -> None:
+        """Another `dataset` than the worker's must be of the same index."""
+        self._worker, self._dataset = worker, dataset or worker.dataset
+        self._task = TASKS[worker.recipe.task](worker.recipe, self._dataset)
         self._features: list[_Chunk] | None = None
 
     def score(self, step: int) -> Scored | None:
-        """All replicas call this together, and all get the total."""
-        worker, tallies, images = self._worker, [], 0
+        recipe, task = self._worker.recipe, self._task
+        has_own = bool(recipe.metrics) and is_at_hand(recipe.metrics)
+        tallies, pairs, images = {}, {}, 0
         for outputs, (inputs, targets, rows) in self._outputs():
-            tallies.append((int(rows[0]), worker.task.tally(outputs, inputs, targets)))
+            tallies[rows[0]] = task.tally(outputs, inputs, targets)
+            if has_own:
+                pairs[rows[0]] = _side_by_side(task.values(outputs), targets)
             images += len(rows)
-        # Each line leads with its chunk, so that they can be put in an order that no plan changes.
-        lines = [F.pad(tally.double().cpu(), (1, 0), value=chunk) for chunk, tally in tallies]
-        if not (count := int(sum(own for (own,) in worker.group.gather([images])))):
+        if not (count := int(sum(own for (own,) in self._worker.group.gather([images])))):
             return None
-        joined = worker.group.join(torch.cat(lines) if lines else torch.empty(0, 0)).numpy()
-        return Scored(
-            step, count, worker.task.metrics(joined[joined[:, 0].argsort(kind="stable"), 1:], count)
-        )
+        metrics = task.metrics(self._joined(tallies), count)
+        if has_own:
+            metrics |= own_metrics(recipe.metrics, *self._apart(self._joined(pairs)))
+        if recipe.metric not in metrics and (has_own or not recipe.metrics):
+            known = ", ".join(name for name in metrics if "/" not in name)
+            raise InputError(f"--metric is {recipe.metric}, and this run has only {known}.")
+        return Scored(step, count, metrics)
+
+    def outputs_and_targets(self) -> tuple[Tensor, Tensor]:
+        pairs = {rows[0]: _side_by_side(outputs, targets) for outputs, (_, targets, rows) in self._outputs()}
+        return self._apart(self._joined(pairs))
+
+    def _joined(self, chunks: dict[int, Tensor]) -> Floats:
+        """Each line leads with its chunk, so that they can be put in an order that no plan changes."""
+        lines = [F.pad(own.cpu().double(), (1, 0), value=int(chunk)) for chunk, own in chunks.items()]
+        joined = self._worker.group.join(torch.cat(lines) if lines else torch.empty(0, 0)).numpy()
+        return joined[joined[:, 0].argsort(kind="stable"), 1:]
+
+    def _apart(self, lines: Floats) -> tuple[Tensor, Tensor]:
+        outputs, targets = torch.from_numpy(lines).tensor_split([len(self._dataset.outputs.names)], 1)
+        return outputs, targets[:, 0].long() if self._worker.recipe.task == "classify" else targets
 
     def _outputs(self) -> Iterator[tuple[Any, _Chunk]]:
         worker = self._worker
-        turns = -(-len(worker.dataset.val.array) // (worker.recipe.scoring_chunk * worker.group.size))
+        turns = -(-len(self._dataset.val.array) // (worker.recipe.scoring_chunk * worker.group.size))
         for answered in outputs_of(worker, self._features or self._keeping_features()):
             turns -= 1
             yield answered
@@ -54,7 +82,7 @@ class Scorer:
         """A frozen backbone's answers never change, so they are kept if there is room."""
         worker = self._worker
         kept, room = [], worker.plan.spare_bytes
-        for chunk in head_inputs(worker, worker.loader):
+        for chunk in head_inputs(worker, worker.loader, self._dataset.val.array):
             if worker.backbone and (room := room - chunk[0].nbytes) >= 0:
                 kept.append(chunk)
             yield chunk
@@ -62,9 +90,13 @@ class Scorer:
             self._features = kept
 
 
-def head_inputs(worker: Worker, loader: Loader) -> Iterator[_Chunk]:
-    """This replica's share of the loader's validation images, for `outputs_of`."""
-    rows, size = loader.dataset.val.array, worker.recipe.scoring_chunk
+def _side_by_side(outputs: Tensor, targets: Tensor) -> Tensor:
+    return torch.column_stack([outputs.cpu().double(), targets.cpu()])
+
+
+def head_inputs(worker: Worker, loader: Loader, rows: Ints) -> Iterator[_Chunk]:
+    """This replica's share of some images, for `outputs_of`."""
+    size = worker.recipe.scoring_chunk
     mine = worker.plan.share(worker.group.rank, -(-len(rows) // size))
     for batch in staged(worker, loader.plain, (rows[n * size : (n + 1) * size] for n in mine)):
         if len(batch.rows):
@@ -76,7 +108,8 @@ def outputs_of(worker: Worker, chunks: Iterable[_Chunk]) -> Iterator[tuple[Any, 
     with evaluating(worker.model), torch.no_grad():
         for chunk in chunks:
             worker.group.pulse.enter("eval")
-            yield worker.head(chunk[0]), chunk
+            outputs = worker.head(chunk[0])
+            yield outputs if worker.recipe.task == "detect" else main_output(outputs), chunk
 
 
 def score_saved(worker: Worker, order: Score) -> Scored | None:

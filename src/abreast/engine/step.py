@@ -14,6 +14,7 @@ from abreast.ledger import Stopwatch
 from abreast.models.weights import Tensors, filed_under
 from abreast.optim.average import WeightAverage
 from abreast.optim.optimizers import Optimizer
+from abreast.optim.own import OwnOptimizer
 from abreast.optim.schedule import learning_rate
 from abreast.plan import Shares
 from abreast.tasks.task import Forward
@@ -30,6 +31,8 @@ class Stepper:
         self._sums = self._exchange.sums
         self._draws = PortableDraws(worker.backend, worker.plan.compile)
         self._launcher = launcher_for(worker, self._draws)
+        own = worker.recipe.own_code.get("optimizer")
+        self._own = OwnOptimizer(own, worker.model) if own else None
         self.average = WeightAverage(self._sums.trained_tensors, worker.recipe.ema)
         self._scales = worker.plan.precision == "fp16"
         self._scale = torch.tensor(FIRST_SCALE, device=worker.backend.device)
@@ -42,12 +45,15 @@ class Stepper:
         state |= filed_under("average", self.average.averages)
         for slot, flat in self._exchange.slots.items():
             state |= filed_under(f"optimizer/{slot}", self._sums.packing.views(flat))
+        state |= filed_under("optimizer", self._own.state() if self._own else {})
         return state | {"optimizer/updates": self.updates, "optimizer/loss_scale": self._scale}
 
     def begin(self) -> None:
         """After `state` has been filled, if it is to be."""
-        worker = self._worker
-        self._optimizer = Optimizer(self._exchange.pieces(), worker.recipe, int(self.updates))
+        worker, updates = self._worker, int(self.updates)
+        if self._own:
+            self._own.begin(updates)
+        self._optimizer = self._own or Optimizer(self._exchange.pieces(), worker.recipe, updates)
         self._replays_update = worker.plan.graphs and self._optimizer.keep_rate_on_device()
         self._exchange.take_weights()
 
@@ -77,6 +83,7 @@ class Stepper:
         watch, exchange = self._watch, self._exchange
         with watch.account("update"):
             self._launcher.launch("begin", self._sums.begin_step)
+            self._worker.task.begin_step(step, self._worker.backend.device)
         for turn in range(max(shares)):
             if turn < len(mine):
                 if turn == len(mine) - 1 and not self._worker.plan.graphs:  # a replay calls no hooks

@@ -12,11 +12,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import psutil
+
+from abreast.hardware.parcel import HELD, Parcel
 
 Inbox = queue.SimpleQueue[tuple["Child", Any]]  # with what it has said; None when it has ended
 
@@ -36,6 +39,8 @@ class Child:
             process_group=0,  # Ctrl-C is for the launcher to answer
         )
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
+        if HELD:
+            self.send(HELD)
 
     def send(self, order: object) -> None:
         assert self.process.stdin
@@ -88,7 +93,9 @@ def _status(pid: int) -> str:
 class Link:
     """The child's end."""
 
-    def __init__(self) -> None:
+    def __init__(self, grace: float = 0.0) -> None:
+        """With so many seconds of `grace`, the parent's death first comes as a SIGTERM."""
+        self._grace = grace
         self._out = os.fdopen(os.dup(1), "wb")
         self._lock = threading.Lock()
         self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -99,24 +106,21 @@ class Link:
         sys.stdout = sys.stderr
 
     def send(self, message: object) -> None:
-        with self._lock:
-            try:
-                self._out.write(pickle.dumps(message))
-                self._out.flush()
-            except BrokenPipeError:
-                _leave()
+        with self._lock, contextlib.suppress(BrokenPipeError):  # `_receive` answers the death
+            self._out.write(pickle.dumps(message))
+            self._out.flush()
 
     def _receive(self, pipe: BinaryIO) -> None:
         try:
             while True:
-                self.orders.put(pickle.load(pipe))
+                message = pickle.load(pipe)
+                (HELD.update if isinstance(message, Parcel) else self.orders.put)(message)
         except EOFError:
             pass
         except BaseException:
             traceback.print_exc()
-        _leave()
-
-
-def _leave() -> None:
-    """The launcher is gone, and the main thread may be waiting for a peer that went with it."""
-    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with any compiler that we have started
+        if self._grace:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(self._grace)
+        # The main thread may be waiting for a peer that went with the parent.
+        os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with any compiler that we have started

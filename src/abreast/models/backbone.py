@@ -103,4 +103,5 @@ def _fold_batch_norms(backbone: Backbone, example: Tensor) -> None:
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 1e-3 * theirs.norm())
+    alike = isinstance(theirs, Tensor) and ours.shape == theirs.shape
+    return alike and bool((ours - theirs).norm() <= 1e-3 * theirs.norm())

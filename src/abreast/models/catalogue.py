@@ -24,8 +24,12 @@ BUILT_IN: dict[str, tuple[Callable[[int, Size], nn.Module], Choices]] = {
 } | SLIM_MODELS
 
 
-def build(spec: ModelSpec) -> Built:
-    built = _build(spec)
+Maker = Callable[..., nn.Module]
+
+
+def build(spec: ModelSpec, make: Maker | None = None) -> Built:
+    """`make` is the user's own function, if it need not be looked up."""
+    built = _build(spec, make)
     if spec.grey:
         _take_one_channel(built.module, spec)
     return built
@@ -42,11 +46,11 @@ def _take_one_channel(model: nn.Module, spec: ModelSpec) -> None:
     model.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],))
 
 
-def _build(spec: ModelSpec) -> Built:
+def _build(spec: ModelSpec, make: Maker | None) -> Built:
     if spec.task == "detect":
         from abreast.models.detectors import build_detector  # torchvision, like timm, takes seconds
 
-        built = _build_own(spec, spec.outputs + 1) if is_reference(spec.name) else None
+        built = _build_own(spec, spec.outputs + 1, make) if is_reference(spec.name) else None
         return build_detector(spec, built and built.module)
     if spec.name in DETECTORS or spec.name.startswith(TORCHVISION_DETECTORS):
         raise InputError(f"{spec.name} is a detector, so it needs images with boxes, and --task detect.")
@@ -54,12 +58,12 @@ def _build(spec: ModelSpec) -> Built:
         make, customs = BUILT_IN[spec.name]
         return Built(make(spec.outputs, spec.image_size or customs["image_size"]), customs)
     if is_reference(spec.name):
-        return _build_own(spec, spec.outputs)
+        return _build_own(spec, spec.outputs, make)
     return build_timm(spec.name, spec.pretrained, spec.image_size, BUILT_IN, num_classes=spec.outputs)
 
 
-def _build_own(spec: ModelSpec, outputs: int) -> Built:
-    function = find_function(spec.name)
+def _build_own(spec: ModelSpec, outputs: int, make: Maker | None) -> Built:
+    function = make or find_function(spec.name)
     try:
         module = function(outputs) if inspect.signature(function).parameters else function()
     except Exception as error:

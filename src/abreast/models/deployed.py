@@ -1,14 +1,18 @@
 """A trained model, followed by what makes its outputs mean something outside abreast."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast.errors import InputError
-from abreast.outputs import Quantity
+from abreast.models.answer import main_output
+from abreast.models.deciding import Decider
+from abreast.outputs import Outputs, Quantity
 from abreast.runs.folder import Run
 
 # A target whose mean is so many deviations from zero would lose a ten-thousandth of one to float32.
@@ -19,7 +23,7 @@ class Deployed(nn.Module):
     """As it is, a classifier."""
 
     # The name of each output, and its shape and meaning.
-    outputs: ClassVar[dict[str, tuple[list[str | int], str]]] = {
+    outputs: Mapping[str, tuple[Sequence[object], str]] = {
         "logits": (["batch", "classes"], "Their softmax is each class's score.")
     }
 
@@ -28,7 +32,7 @@ class Deployed(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Any:
-        return self.model(images)
+        return main_output(self.model(images))
 
     def facts(self) -> dict[str, Any]:
         """What else its user must know."""
@@ -38,22 +42,61 @@ class Deployed(nn.Module):
         return (found - wanted).abs().max() / wanted.abs().max().clamp(min=1e-6)
 
 
-class Values(Deployed):
+class Decided(Deployed):
+    """A classifier or a tagger, with its operating point."""
+
+    def __init__(self, model: nn.Module, outputs: Outputs, tags: bool) -> None:
+        super().__init__(model)
+        self._decider, self._point = Decider(outputs, tags).float(), outputs.point
+        self.outputs = {
+            "logits": (["batch", "classes"], "They are the model's own."),
+            "scores": (["batch", "classes"], "They are from 0 to 1, and what `predict` gives."),
+            "labels": (["batch", "classes"], "Each is 1 if the image has that tag.")
+            if tags
+            else (["batch"], "Each is the place of the class that is given."),
+        }
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scores, labels = self._decider(logits := super().forward(images))
+        return logits, scores, labels.long()
+
+    def facts(self) -> dict[str, Any]:
+        return {"operating_point": dataclasses.asdict(self._point)} if self._point else {}
+
+
+class Units:
     """Undoes the coding of `tasks.regress`, in operations that every runtime has."""
 
-    outputs: ClassVar = {"values": (["batch", "targets"], "Each is in its own unit.")}
-
-    def __init__(self, model: nn.Module, quantities: Sequence[Quantity]) -> None:
-        super().__init__(model)
-        self.quantities = quantities
+    def __init__(self, quantities: Sequence[Quantity]) -> None:
+        self._quantities = quantities
         is_far = any(abs(q.mean) > _FAR_FROM_ZERO * q.spread for q in quantities if not q.turn)
         self._dtype = torch.float64 if is_far else torch.float32
 
+    def __call__(self, outputs: Any) -> Tensor:
+        parts = main_output(outputs).split([q.width for q in self._quantities], dim=1)
+        return torch.cat(list(map(self._value, parts, self._quantities)), dim=1)
+
+    def as_hook(self, module: nn.Module, inputs: Any, outputs: Any) -> Tensor:
+        return self(outputs)
+
+    def _value(self, part: Tensor, quantity: Quantity) -> Tensor:
+        if not quantity.turn:
+            # As tensors, because ONNX's exporter would round plain numbers to float32.
+            spread, mean = (part.new_tensor([x], dtype=self._dtype) for x in (quantity.spread, quantity.mean))
+            return part.to(self._dtype) * spread + mean
+        angle = part[:, :1].atan2(part[:, 1:]) * (quantity.turn / math.tau) + quantity.mean
+        return ((angle - quantity.least) % quantity.turn + quantity.least).to(self._dtype)
+
+
+class Values(Deployed):
+    outputs = MappingProxyType({"values": (["batch", "targets"], "Each is in its own unit.")})
+
+    def __init__(self, model: nn.Module, quantities: Sequence[Quantity]) -> None:
+        super().__init__(model)
+        self.quantities, self._units = quantities, Units(quantities)
+
     def forward(self, images: Tensor) -> Tensor:
-        parts = self.model(images).split([q.width for q in self.quantities], dim=1)
-        return torch.cat(
-            [self._value(part, q) for part, q in zip(parts, self.quantities, strict=True)], dim=1
-        )
+        return self._units(self.model(images))
 
     def error(self, found: Tensor, wanted: Tensor) -> Tensor:
         """In standard deviations, and an angle's in radians, the short way round."""
@@ -62,25 +105,19 @@ class Values(Deployed):
         gaps = (found - wanted).abs()
         return (torch.where(turns > 0, gaps.minimum((turns - gaps).abs()), gaps) / units).max()
 
-    def _value(self, part: Tensor, quantity: Quantity) -> Tensor:
-        if not quantity.turn:
-            # As tensors, because ONNX's exporter would round plain numbers to float32.
-            spread, mean = (torch.tensor([x], dtype=self._dtype) for x in (quantity.spread, quantity.mean))
-            return part.to(self._dtype) * spread + mean
-        angle = part[:, :1].atan2(part[:, 1:]) * (quantity.turn / math.tau) + quantity.mean
-        return ((angle - quantity.least) % quantity.turn + quantity.least).to(self._dtype)
-
 
 class Candidates(Deployed):
     """A one-stage detector, up to where it chooses between boxes. No shape depends on what it finds."""
 
-    outputs: ClassVar = {
-        "boxes": (["batch", "candidates", 4], "They are x1, y1, x2, y2, in the pixels of the input."),
-        "scores": (
-            ["batch", "candidates", "classes"],
-            "They are from 0 to 1, and nothing is suppressed yet.",
-        ),
-    }
+    outputs = MappingProxyType(
+        {
+            "boxes": (["batch", "candidates", 4], "They are x1, y1, x2, y2, in the pixels of the input."),
+            "scores": (
+                ["batch", "candidates", "classes"],
+                "They are from 0 to 1, and nothing is suppressed yet.",
+            ),
+        }
+    )
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         from torchvision.models.detection import image_list, ssd  # which a detector has imported anyway
@@ -114,6 +151,8 @@ class Candidates(Deployed):
 def deployed(model: nn.Module, run: Run) -> Deployed:
     if run.recipe.task == "regress":
         return Values(model, run.outputs.quantities).eval()
+    if run.outputs.point or run.recipe.task == "tag":
+        return Decided(model, run.outputs, run.recipe.task == "tag").eval()
     if run.recipe.task != "detect":
         return Deployed(model).eval()
     if hasattr(model, "roi_heads"):

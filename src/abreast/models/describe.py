@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.data.user_code import blame
 from abreast.errors import InputError
+from abreast.models.answer import main_output
 from abreast.models.blocks import anatomy_of
 from abreast.models.catalogue import build
 from abreast.models.census import Census
@@ -58,17 +59,17 @@ def describe(spec: ModelSpec) -> ModelFacts:
             f"{spec.name} fails on RGB images of {size[0]}x{size[1]}; --image-size sets another size. "
             + blame(spec.name, error)
         ) from None
-    output = output[0] if isinstance(output, tuple) and output else output  # the rest are auxiliary
+    output = main_output(output)
     shape = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
     if shape != (2, spec.outputs) and not detects:
         meaning = (
             f"{spec.outputs} classes"
-            if spec.task == "classify"
+            if spec.task != "regress"
             else "these targets, where an angle takes two,"
         )
         raise InputError(
             f"For 2 images and {meaning} {spec.name} must return "
-            f"{'scores' if spec.task == 'classify' else 'numbers'} of shape (2, {spec.outputs}), but it "
+            f"{'numbers' if spec.task == 'regress' else 'scores'} of shape (2, {spec.outputs}), but it "
             f"returns {shape}."
         )
     weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}

@@ -1,7 +1,10 @@
 """What is known about an export. Plain data, so that the launcher can speak of it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from abreast.errors import InputError
 
 # Each format's usual name in a run folder. One without a suffix is a folder.
 FORMATS = {"onnx": "model.onnx", "torch": "model.pt2", "timm": "timm"}
@@ -25,3 +28,9 @@ class Check:
 class Exported:
     description: Description
     check: Check
+
+
+def format_for(asked: str | None, out: Path | None) -> str:
+    if asked and asked not in FORMATS:
+        raise InputError(f"The format must be one of {', '.join(FORMATS)}, not {asked!r}.")
+    return asked or ("torch" if out and out.suffix == ".pt2" else "onnx")

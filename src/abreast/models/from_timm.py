@@ -22,6 +22,8 @@ def build_timm(
     """`others` are the names that would also have done."""
     import timm  # takes seconds, which the other models need not wait for
 
+    from abreast.models.dinov2 import REPOSITORIES, published_weights
+
     if not name.startswith(("hf-hub:", "local-dir:")):
         if not timm.is_model(name):
             close = did_you_mean(name, [*timm.list_models(), *others])
@@ -37,7 +39,8 @@ def build_timm(
         if known and known.fixed_input_size and size:
             options["img_size"] = size
     try:
-        module = timm.create_model(name, pretrained=pretrained, **options)
+        overlay = {"state_dict": published_weights(name)} if pretrained and name in REPOSITORIES else None
+        module = timm.create_model(name, pretrained=pretrained, pretrained_cfg_overlay=overlay, **options)
     except OSError as error:
         raise InputError(
             f"The weights of {name} are not on this machine and cannot be fetched from the Hugging Face "
@@ -46,6 +49,7 @@ def build_timm(
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"timm cannot build {name} with {options}: {error}") from None
     config: Any = module.pretrained_cfg
+    config.pop("state_dict", None)  # or the weights would be held twice
     customs = {
         "image_size": tuple(config["input_size"][1:]),
         "mean": tuple(config["mean"]),

@@ -60,6 +60,13 @@ OPTIMIZERS = {
 } | TF_RULES
 
 
+def slots_of(recipe: Recipe) -> dict[str, float]:
+    """What we keep of each weight, and where that starts. The user's own optimizer keeps its own."""
+    if not (rule := OPTIMIZERS.get(recipe.optimizer)):
+        return {}
+    return {slot: 0.0 if n else rule.first_slot_starts(recipe) for n, slot in enumerate(rule.slots)}
+
+
 class Optimizer:
     def __init__(self, pieces: Sequence[Piece], recipe: Recipe, updates: int) -> None:
         """It goes on from so many `updates`."""

@@ -90,6 +90,11 @@ def _mark_unless_ascii(path: Path) -> None:
 def _text_lines(answer: Answer) -> str:
     if "values" in answer:
         lines = [[f"{name}={value:.7g}" for name, value in answer["values"].items()]]
+    elif "labels" in answer:
+        lines = [[f"{name}={answer['scores'][name]:.3f}" for name in answer["labels"]]]
+    elif "scores" in answer:
+        each = (f"{name}={score:.3f}" for name, score in answer["scores"].items())
+        lines = [[answer["label"], f"{answer['score']:.3f}", *each]]
     else:
         lines = [
             [found["label"], f"{found['score']:.3f}", *(f"{corner:.0f}" for corner in found.get("box", ()))]
@@ -100,16 +105,19 @@ def _text_lines(answer: Answer) -> str:
 
 def _csv_header(answer: Answer) -> str:
     corners = ["x1", "y1", "x2", "y2"] * ("boxes" in answer)
-    return _csv_lines([["path", *answer.get("values", ["label", "score", *corners])]])
+    said = ["labels"] if "labels" in answer else answer.get("values", ["label", "score", *corners])
+    return _csv_lines([["path", *said, *(f"score:{name}" for name in answer.get("scores", ()))]])
 
 
 def _csv_rows(answer: Answer) -> str:
     if "values" in answer:
         rows = [list(answer["values"].values())]
+    elif "labels" in answer:
+        rows = [[";".join(answer["labels"])]]
     else:
         found = answer.get("boxes", [answer])
         rows = [[each["label"], each["score"], *each.get("box", ())] for each in found] or [[""] * 6]
-    return _csv_lines([answer["path"], *cells] for cells in rows)
+    return _csv_lines([answer["path"], *cells, *answer.get("scores", {}).values()] for cells in rows)
 
 
 def _csv_lines(rows: Iterable[list[str | float]]) -> str:

@@ -41,7 +41,7 @@ def _counts(audit: Audit) -> Iterator[str]:
     labels = list(
         dict.fromkeys([*audit.classes, *(label for found in audit.counts.values() for label in found)])
     )
-    title = {"classify": "class", "regress": "values", "detect": "boxes"}[audit.task]
+    title = {"classify": "class", "tag": "tag", "regress": "values", "detect": "boxes"}[audit.task]
     width = min(40, max(len(label) for label in (*labels, "images")))
 
     def line(label: str, cells: Sequence[str]) -> str:

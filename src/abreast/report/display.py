@@ -32,7 +32,7 @@ MOST_PROBLEMS_SHOWN = 20
 
 
 def stderr_console() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 @contextlib.contextmanager

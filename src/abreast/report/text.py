@@ -12,7 +12,7 @@ from abreast.ledger import Ledger
 from abreast.outputs import Outputs
 from abreast.plan import Decision, Plan
 from abreast.planner.arrangements import arrangement_text
-from abreast.report.scores import metric_table, metrics_text
+from abreast.report.scores import has_rare_classes, metric_table, metrics_text
 
 PHASE_MEANINGS = {
     "startup": "imports, listing the data, building the model",
@@ -50,6 +50,8 @@ def speed_text(images_per_second: float) -> str:
 
 def outputs_text(task: str, outputs: Outputs) -> str:
     classes = f"{len(outputs.classes):,} class{'es' * (len(outputs.classes) != 1)}"
+    if task == "tag":
+        return f"with {count(len(outputs.classes), 'tag')}"
     if task != "regress":
         return f"with boxes of {classes}" if task == "detect" else f"in {classes}"
     units = {0.0: "", 360.0: " (an angle in degrees)"}
@@ -102,12 +104,14 @@ def _decision_lines(decisions: Sequence[Decision], seconds: float) -> Iterator[s
 
 
 def closing_lines(finished: Finished) -> list[str]:
-    scores = f", {metrics_text(finished.metrics)}" if finished.metrics else ""
+    metrics = finished.metrics
+    scores = f", {metrics_text(metrics)}" if metrics else ""
     return [
         "",
         f"Trained on {finished.images:,} images in {duration(finished.seconds)}, at "
         f"{speed_text(finished.images_per_second)}: loss {finished.loss:.3f}{scores}",
-        *metric_table(finished.metrics),
+        *(metric_table(metrics) if "top1" not in metrics or has_rare_classes(metrics) else []),
+        *([f"On the test split: {metrics_text(finished.test_metrics)}", ""] if finished.test_metrics else []),
         *ledger_lines(finished.ledger),
         *(
             [f"{finished.placement.step_text} A replica took up to {gigabytes(finished.memory)}."]

@@ -65,6 +65,8 @@ def translate_training(flags: Flags, tell: Listener) -> Translation:
 
     choices |= {
         "task": "classify",
+        "balance": "none",
+        "metric": "top1",
         "holdout": 0.0,
         "statistics": "first",
         "steps": flags["max_number_of_steps"] or FOREVER,

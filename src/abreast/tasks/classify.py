@@ -1,53 +1,113 @@
 """One class for each image."""
 
+import functools
 import math
 import random
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from abreast.data.dataset import Dataset
-from abreast.data.draws import Floats, Ints
+from abreast.data.draws import Floats, Ints, samples_at
+from abreast.data.skew import class_weights
 from abreast.events import Metrics
+from abreast.models.deciding import Decider
 from abreast.recipe import Recipe
-from abreast.tasks.task import Forward, with_auxiliary
+from abreast.tasks.own import own_loss
+from abreast.tasks.ranking import Ranking, rates
+from abreast.tasks.task import Forward, Task, with_auxiliary
+
+MOST_LISTED_CLASSES = 200  # beyond that, every image's scores would be too many to gather at each scoring
 
 
-class Classify:
+class Classify(Task):
     def __init__(self, recipe: Recipe, dataset: Dataset) -> None:
-        self._recipe = recipe
-        self._classes = dataset.outputs.classes
+        self._recipe, self._dataset, self._classes = recipe, dataset, dataset.outputs.classes
+        self._own_loss = recipe.own_code.get("loss")
+        self.decider = Decider(dataset.outputs, tags=False)
+        self._weights: tuple[Tensor, Tensor] | None = None  # as they are, and as this step has them
+
+    def begin_step(self, step: int, device: torch.device) -> None:
+        """Scales the weights to a mean of 1 over the whole batch, whose labels every replica knows."""
+        recipe, train = self._recipe, self._dataset.train.array
+        if recipe.balance != "weights":
+            return
+        samples, _ = samples_at(
+            recipe.seed, len(train), step * recipe.batch_size, (step + 1) * recipe.batch_size
+        )
+        mean = self._class_weights[self._dataset.targets.array[train[samples]]].mean()
+        if not self._weights:
+            weights = torch.from_numpy(self._class_weights).to(device, _widest(device))
+            self._weights = weights, weights.clone()
+        torch.div(self._weights[0], mean, out=self._weights[1])  # in place, where a CUDA graph will look
 
     def loss(self, forward: Forward, inputs: Tensor, targets: Tensor, seed: int) -> Tensor:
-        recipe = self._recipe
-        own = 1.0
+        recipe, own = self._recipe, 1.0
         if recipe.mixup or recipe.cutmix:
             inputs, own = mix(inputs, recipe.mixup, recipe.cutmix, random.Random(seed))
+        outputs = forward(inputs)
+        loss = self._loss_of(outputs, targets)
+        return loss if own == 1 else own * loss + (1 - own) * self._loss_of(outputs, targets.roll(1))
+
+    def _loss_of(self, outputs: Any, targets: Tensor) -> Tensor:
+        if self._own_loss:
+            return own_loss(self._own_loss, outputs, targets)
+        entropy = functools.partial(F.cross_entropy, label_smoothing=self._recipe.label_smoothing)
 
         def loss_of(scores: Tensor) -> Tensor:
-            loss = F.cross_entropy(scores, targets, label_smoothing=recipe.label_smoothing)
-            if own < 1:
-                partners = F.cross_entropy(scores, targets.roll(1), label_smoothing=recipe.label_smoothing)
-                loss = own * loss + (1 - own) * partners
-            return loss
+            if not self._weights:
+                return entropy(scores, targets)
+            # By image: torch's own weights would also favour rare classes in every label's smoothing.
+            losses = entropy(scores, targets, reduction="none")
+            return (losses * self._weights[1][targets].to(losses.dtype)).mean()
 
-        return with_auxiliary(loss_of, forward(inputs))
+        return with_auxiliary(loss_of, outputs)
 
     def tally(self, outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
-        hits = outputs.topk(min(5, len(self._classes))).indices == targets[:, None]
-        return torch.stack([hits[:, 0].sum(), hits.sum()])[None]
+        """For each image: its class, the one given, whether its own is in the first five, and the scores."""
+        scores, given = self.decider.on_host(outputs)
+        among_five = (outputs.topk(min(5, len(self._classes))).indices == targets[:, None]).any(1)
+        listed = scores if len(self._classes) <= MOST_LISTED_CLASSES else scores[:, :0]
+        return torch.column_stack([targets.cpu(), given, among_five.cpu(), listed])
 
     def metrics(self, tallies: Floats, images: int) -> Metrics:
-        return dict(zip(("top1", "top5"), (tallies.sum(0) / images).tolist(), strict=True))
+        """Means over classes are over those that have a true image."""
+        (true, given), scores = tallies[:, :2].astype(np.int64).T, tallies[:, 3:]
+        hits, answers, sizes = (
+            np.bincount(x, minlength=len(self._classes)) for x in (true[true == given], given, true)
+        )
+        present = np.flatnonzero(sizes)
+        each = rates(hits[present], answers[present], sizes[present])
+        metrics = {"top1": hits.sum() / images, "top5": tallies[:, 2].mean(), "macro_f1": each["f1"].mean()}
+        baseline = rates(sizes.max(), np.array(images), sizes.max())["f1"] / len(present)
+        metrics |= {"baseline_top1": sizes.max() / images, "baseline_macro_f1": baseline}
+        if scores.size:
+            each["ap"] = np.array([Ranking.of(scores[:, n], true == n).average_precision for n in present])
+            metrics |= {"pr_auc": each["ap"].mean(), "baseline_pr_auc": 1 / len(present)}
+            for n, place in enumerate(present):
+                own = {"images": sizes[present]} | each
+                metrics |= {f"{name}/{self._classes[place]}": values[n] for name, values in own.items()}
+        return {name: float(value) for name, value in metrics.items()}
 
     def answers(self, outputs: Tensor, inputs: Tensor, rows: Ints) -> list[dict[str, Any]]:
-        scores, places = outputs.softmax(1).max(1)
+        scores, places = self.decider.on_host(outputs)
         return [
             {"label": self._classes[place], "score": score}
-            for place, score in zip(places.tolist(), scores.tolist(), strict=True)
+            for place, score in zip(
+                places.tolist(), scores.gather(1, places[:, None])[:, 0].tolist(), strict=True
+            )
         ]
+
+    @functools.cached_property
+    def _class_weights(self) -> Floats:
+        return class_weights(self._dataset.class_counts)
+
+
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def mix(images: Tensor, mixup: float, cutmix: float, rng: random.Random) -> tuple[Tensor, float]:

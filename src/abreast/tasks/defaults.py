@@ -3,16 +3,28 @@
 import math
 from collections.abc import Sequence
 
+from abreast.data.draws import Ints
 from abreast.data.live.supply import REUSED_TOGETHER
+from abreast.data.skew import is_skewed
 from abreast.data.survey import DataFacts
 from abreast.data.user_code import is_reference
 from abreast.errors import InputError
+from abreast.events import Listener, Note
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelFacts
 from abreast.recipe import METRICS, Choices, steps_in
 from abreast.tf_settings import PREPROCESSING, TF_OPTIMIZERS
 from abreast.viewing import views_differ, with_preset
 
 SMALL_SIDE = 64  # images up to this are shifted rather than cropped, and come in larger batches
+
+# From so few, a new head on strong features learns more than a whole small network does, and sooner.
+FEW_PHOTOS = 5000
+_FOR_FEW_PHOTOS: Choices = {
+    "model": "vit_small_patch14_dinov2",
+    "image_size": (224, 224),
+    "freeze": "backbone",
+}
+_ABOUT_THE_MODEL = {"pretrained", "freeze", "trainable", "init", "image_size", "mixup", "cutmix"}
 
 _IMAGENET_PREPROCESSING: Choices = {
     "mean": (0.485, 0.456, 0.406),
@@ -28,9 +40,16 @@ _RATES = {"adamw": (3e-3, 5e-4, 1e-3), "sgd": (0.05, 0.01, 0.0125), "rmsprop": (
 
 _OF_TASKS: dict[str, Choices] = {
     "classify": {},
+    # A crop could cut away what a tag stands for.
+    "tag": {"fit": "squash", "centre": 1.0, "min_crop": 0.8},
     # Nothing that could change what a pose, a size or a brightness means.
     "regress": {"fit": "squash", "centre": 1.0, "augment": "none", "flip": False, "min_crop": 0.8},
     "detect": {"augment": "zoom", "jitter": 0.2, "views": 0, "clip": 10.0},
+}
+_BALANCES = {
+    "sampling": "Rare classes are drawn more often (--balance)",
+    "weights": "Rare classes weigh more in the loss",
+    "none": "Every image counts alike",
 }
 DETECTION_BATCH = 8
 LEAST_FOR_BATCH_NORM = 16
@@ -52,12 +71,16 @@ def with_model(choices: Choices, data: DataFacts) -> Choices:
     if data.typical_side <= SMALL_SIDE:
         # At 224 pixels it would spend twelve times as long on detail that the images do not have.
         return {"model": "resnet18", "image_size": (SMALL_SIDE, SMALL_SIDE), "centre": 1.0} | choices
+    has_labels = choices.get("task") in ("classify", "tag") and not data.opening
+    if has_labels and data.train_images < FEW_PHOTOS and not choices.keys() & _ABOUT_THE_MODEL:
+        return _FOR_FEW_PHOTOS | choices
     return {"model": "resnet18"} | choices
 
 
 def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choices:
     """Every setting but the slice size."""
-    if choices.get("pretrained") and not model.has_weights:
+    # Only its maker knows whether a model of the user's own has been trained.
+    if choices.get("pretrained") and not (model.has_weights or is_reference(choices["model"])):
         name = choices.get("backbone") or choices["model"]
         raise InputError(f"{name} has no published weights. Leave out --pretrained.")
     task = choices.get("task") or "classify"
@@ -82,13 +105,32 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
         c.setdefault("freeze_norm", is_trained and c.get("slice_size", 1) < LEAST_FOR_BATCH_NORM)
     _set_length(c, data, 20 if head_only and c["views"] else 6 if is_trained else 30)
 
-    rule = _rule_like(c.setdefault("optimizer", "adamw"))
+    if is_reference(c.setdefault("optimizer", "adamw")):
+        return {"lr": 1.0, "weight_decay": 0.0} | c  # it has its own rates, and `lr` multiplies them
+    rule = _rule_like(c["optimizer"])
     rate = _RATES[rule][0 if head_only else 1 if is_trained else 2] * rate_growth(rule, c["batch_size"] / 32)
-    if is_trained and not (head_only or model.live_norm or task == "detect"):
-        rate /= 5  # transformers and their kin lose their pretraining at a ResNet's rate
+    if is_trained and not (head_only or task == "detect"):
+        rate *= 2 if model.live_norm else 1 / 5  # transformers and their kin soon lose their pretraining
     c.setdefault("lr", float(f"{rate:.2g}"))
     c.setdefault("weight_decay", 0.05 if c["optimizer"] == "adamw" else 5e-4)
     return c
+
+
+def with_balance(choices: Choices, classes: Sequence[str], counts: Ints, tell: Listener) -> Choices:
+    """Where always answering the commonest class would score well, and be learnt."""
+    if not is_skewed(counts):
+        return choices
+    choices = {"balance": "sampling", "metric": "macro_f1"} | choices
+    sizes = {name: count for name, count in zip(classes, counts.tolist(), strict=True) if count}
+    most, least = (pick(sizes, key=sizes.__getitem__) for pick in (max, min))
+    tell(
+        Note(
+            f"The classes are skewed, from {sizes[most]:,} images of {most!r} down to {sizes[least]:,} of "
+            f"{least!r}: always answering {most!r} is right for {sizes[most] / counts.sum():.1%}. "
+            f"{_BALANCES[choices['balance']]}, and the best checkpoint is by {choices['metric']}."
+        )
+    )
+    return choices
 
 
 def rate_growth(optimizer: str, batch_growth: float) -> float:

@@ -12,12 +12,12 @@ from abreast.data.framing import NO_BOX
 from abreast.events import Metrics
 from abreast.recipe import Recipe
 from abreast.tasks.average_precision import average_precisions
-from abreast.tasks.task import Forward
+from abreast.tasks.task import Forward, Task
 
 Detections = list[dict[str, Tensor]]  # as torchvision gives them. Its class 0 is the background
 
 
-class Detect:
+class Detect(Task):
     def __init__(self, recipe: Recipe, dataset: Dataset) -> None:
         self._dataset, self._classes = dataset, dataset.outputs.classes
 

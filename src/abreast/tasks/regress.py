@@ -18,7 +18,8 @@ from abreast.data.draws import Floats, Ints
 from abreast.events import Metrics
 from abreast.recipe import Recipe
 from abreast.tasks.defaults import target_weights
-from abreast.tasks.task import Forward, with_auxiliary
+from abreast.tasks.own import own_loss
+from abreast.tasks.task import Forward, Task, with_auxiliary
 
 HUBER_BEND = 0.1  # in standard deviations. At 1 it would be L2 for all but the first steps
 
@@ -29,29 +30,32 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Regress:
+class Regress(Task):
     def __init__(self, recipe: Recipe, dataset: Dataset) -> None:
-        self._loss, self._quantities = LOSSES[recipe.loss], dataset.outputs.quantities
+        self._loss, self._quantities = recipe.loss, dataset.outputs.quantities
         self._weights = np.array(target_weights(recipe.target_weights, dataset.outputs.names))
         self._on = functools.cache(self._constants)
 
     def loss(self, forward: Forward, inputs: Tensor, targets: Tensor, seed: int) -> Tensor:
         """A missing value adds nothing and still counts, so the mean does not depend on the slices."""
-        return with_auxiliary(functools.partial(self._loss_of, targets=targets), forward(inputs))
+        outputs, wanted = forward(inputs), self._coded(targets)
+        if self._loss not in LOSSES:
+            return own_loss(self._loss, outputs, wanted)
+        return with_auxiliary(functools.partial(self._loss_of, wanted=wanted), outputs)
 
-    def _loss_of(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _coded(self, targets: Tensor) -> Tensor:
         known = self._on(targets.device)
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         deviations = ((targets - known["mean"]) / known["unit"])[:, known["owner"]]
-        wanted = torch.where(known["is_wave"], torch.sin(deviations + known["phase"]), deviations).to(
-            outputs.dtype
-        )
-        losses = self._loss(outputs, wanted.nan_to_num(), reduction="none")
-        return (losses * ~wanted.isnan() * known["weight"].to(outputs.dtype)).sum(1).mean()
+        return torch.where(known["is_wave"], torch.sin(deviations + known["phase"]), deviations)
+
+    def _loss_of(self, outputs: Tensor, wanted: Tensor) -> Tensor:
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        losses = LOSSES[self._loss](outputs.to(dtype), wanted.to(dtype).nan_to_num(), reduction="none")
+        return (losses * ~wanted.isnan() * self._on(wanted.device)["weight"].to(dtype)).sum(1).mean()
 
     def tally(self, outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         known = self._on(targets.device)
-        errors = torch.stack([self._values(outputs), known["mean"].expand_as(targets)]) - targets
+        errors = torch.stack([self.values(outputs), known["mean"].expand_as(targets)]) - targets
         turn, present = known["turn"], ~targets.isnan()
         errors = torch.where(turn > 0, (errors + turn / 2) % turn - turn / 2, errors).where(present, 0)
         return torch.cat([present.sum(0)[None], errors.abs().sum(1), errors.square().sum(1)]).view(1, -1)
@@ -83,12 +87,9 @@ class Regress:
 
     def answers(self, outputs: Tensor, inputs: Tensor, rows: Ints) -> list[dict[str, Any]]:
         names = [quantity.name for quantity in self._quantities]
-        return [
-            {"values": dict(zip(names, values, strict=True))} for values in self._values(outputs).tolist()
-        ]
+        return [{"values": dict(zip(names, values, strict=True))} for values in self.values(outputs).tolist()]
 
-    def _values(self, outputs: Tensor) -> Tensor:
-        """In the targets' own units."""
+    def values(self, outputs: Tensor) -> Tensor:
         known, outputs = self._on(outputs.device), outputs.double()
         first, last, turn = outputs[:, known["first"]], outputs[:, known["last"]], known["turn"]
         values = torch.where(turn > 0, first.atan2(last), first) * known["unit"] + known["mean"]

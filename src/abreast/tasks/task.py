@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from abreast.data.draws import Floats, Ints
 from abreast.events import Metrics
+from abreast.models.answer import main_output
 
 Forward = Callable[..., Any]
 
@@ -14,6 +16,10 @@ AUXILIARY_WEIGHT = 0.4
 
 
 class Task(Protocol):
+    def begin_step(self, step: int, device: torch.device) -> None:
+        """For a loss that depends on the whole batch, of which a replica sees only slices."""
+        return
+
     def loss(self, forward: Forward, inputs: Tensor, targets: Tensor, seed: int) -> Tensor:
         """The mean over one slice. Any random choice comes from `seed`."""
 
@@ -26,8 +32,13 @@ class Task(Protocol):
     def answers(self, outputs: Any, inputs: Tensor, rows: Ints) -> list[dict[str, Any]]:
         """What `predict` says of each image."""
 
+    def values(self, outputs: Tensor) -> Tensor:
+        """Outputs in the terms of the targets."""
+        return outputs
 
-def with_auxiliary(loss_of: Callable[[Tensor], Tensor], outputs: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """In training, an Inception also answers from halfway up."""
-    main, *others = outputs if isinstance(outputs, tuple) else (outputs,)
+
+def with_auxiliary(loss_of: Callable[[Tensor], Tensor], outputs: Any) -> Tensor:
+    """In training, an Inception also answers from halfway up. Outputs of other shapes are no answers."""
+    main, rest = main_output(outputs), outputs[1:] if isinstance(outputs, tuple) else ()
+    others = (other for other in rest if getattr(other, "shape", None) == main.shape)
     return sum((AUXILIARY_WEIGHT * loss_of(other) for other in others), loss_of(main))

@@ -53,6 +53,10 @@ def with_frames(
         raise InputError(f"{selection.data} is not the renderer, a {was} one, that drew {selection.frames}.")
     if selection.frames or opened.form == desks.DATASET:
         return selection
+    if selection.task == "tag":
+        raise InputError(
+            "--task tag needs stored images. Save the renderer's frames, and list them in a table."
+        )
     val = _drawn_apart(selection, studio, gpus, tell)
     wanted = 0 if selection.val else selection.val_frames
     positions = range(wanted + SAMPLE_FRAMES * (not to_score))

@@ -6,10 +6,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from abreast.data.item import Box, Boxes, Item, Target
+from abreast.data.item import Box, Boxes, Item, Tags, Target
 from abreast.data.sources.columns import Columns
 from abreast.data.sources.reading import Reading
-from abreast.data.targets import UNNAMED_OBJECT, TargetReader, is_number, label_text, number_in
+from abreast.data.targets import (
+    MARKS,
+    UNNAMED_OBJECT,
+    TargetReader,
+    is_number,
+    label_text,
+    mark_in,
+    number_in,
+    tags_in,
+)
 from abreast.errors import InputError
 from abreast.events import Note
 
@@ -17,9 +26,40 @@ ClassNames = Mapping[str, str] | None  # by their numbers
 
 
 def confirmed(columns: Columns, sample: Sequence[Sequence[Any]], reading: Reading) -> Columns:
-    """Of columns that may be a regression's targets, those that mostly hold numbers."""
+    """What the header has left open, by some of the rows."""
+    if columns.label is not None and columns.task in ("", "tag"):
+        return _with_lists(columns, [row[columns.label] for row in sample])
     if not (columns.doubt and sample):
         return columns
+    marks = {name: n for name, n in columns.target.items() if _are_marks([row[n] for row in sample])}
+    others = (row[n] for name, n in columns.target.items() if name not in marks for row in sample)
+    could_regress = any(
+        is_number(part) and number_in(part, "") % 1 for cell in others for part in _parts(cell)
+    )
+    filled = sum(any(_is_filled(row[column]) for row in sample) for column in marks.values())
+    if columns.form != "marks" and (reading.selection.wanted_task or could_regress or filled < 2):
+        return _with_numbers(columns, sample, reading)
+    if filled < (2 if columns.task == "classify" else 1):
+        raise InputError(columns.doubt)
+    task = reading.selection.task or "tag"
+    names = ", ".join(list(marks)[:20]) + " and more" * (len(marks) > 20)
+    reading.tell(Note(f"The {'tags' if task == 'tag' else 'classes'} are the columns {names}."))
+    return dataclasses.replace(columns, task=task, target=marks, form="marks")
+
+
+def _with_lists(columns: Columns, cells: Sequence[Any]) -> Columns:
+    """Lists of names are tags. Lists of numbers are their numbers, or else a mark for each that there is."""
+    lists = [cell for cell in cells if isinstance(cell, list)]
+    if any(len(cell) > 1 and all(isinstance(part, str) for part in cell) for cell in lists):
+        return dataclasses.replace(columns, task="tag")
+    alike = len({len(cell) for cell in lists}) == 1
+    repeats = any(len(set(map(str, cell))) < len(cell) for cell in lists)
+    are_marks = alike and repeats and columns.task == "tag"
+    return dataclasses.replace(columns, form="list of marks") if are_marks else columns
+
+
+def _with_numbers(columns: Columns, sample: Sequence[Sequence[Any]], reading: Reading) -> Columns:
+    """Of columns that may be a regression's targets, those that mostly hold numbers."""
     target, fractions, has_classes = {}, False, False
     for name, column in columns.target.items():
         cells = [part for row in sample for part in _parts(row[column]) if _is_filled(part)]
@@ -44,6 +84,9 @@ def target_reader(columns: Columns, names: ClassNames, reading: Reading) -> Call
         reader = TargetReader(reading.selection)
         return lambda cells: reader.values(dict(zip(columns.target, cells, strict=True)))
 
+    if columns.form == "marks":
+        return functools.partial(_marked, columns)
+
     # A table has few different labels, and may have millions of rows.
     @functools.lru_cache(maxsize=2**16, typed=True)
     def named(value: Any) -> str:
@@ -58,8 +101,25 @@ def target_reader(columns: Columns, names: ClassNames, reading: Reading) -> Call
         return named(label_text(cell) if isinstance(cell, list | dict) else cell)
 
     if columns.task == "detect":
-        return lambda cells: _boxes(dict(zip(columns.target, cells, strict=True)), columns.box_form, label_of)
-    return lambda cells: label_of(cells[0])
+        return lambda cells: _boxes(dict(zip(columns.target, cells, strict=True)), columns.form, label_of)
+
+    def tags_of(cell: Any) -> Tags:
+        if isinstance(cell, list) and columns.form != "list of marks":
+            if len(tags := list(map(label_of, cell))) > len(set(tags)) and set(tags) <= {"0", "1"}:
+                raise ValueError(f"{str(cell)[:40]} looks like marks, and the first rows like tags' numbers")
+            return tags_in(tags)
+        return tags_in(label_of(cell) if names else cell)
+
+    return lambda cells: tags_of(cells[0]) if columns.task == "tag" else label_of(cells[0])
+
+
+def _marked(columns: Columns, cells: Sequence[Any]) -> Tags | str:
+    marks = {label_text(name): mark_in(cell, name) for name, cell in zip(columns.target, cells, strict=True)}
+    if columns.task == "tag":
+        return Tags(marks, lists_all=False)
+    if len(classes := [name for name, mark in marks.items() if mark == 1]) > 1:
+        raise ValueError(f"it is both {classes[0]} and {classes[1]}, which only --task tag allows")
+    return "".join(classes)
 
 
 def joined_boxes(items: Iterable[Item]) -> Iterator[Item]:
@@ -106,3 +166,10 @@ def _parts(cell: Any) -> list[Any]:
 
 def _is_filled(cell: Any) -> bool:
     return isinstance(cell, list | dict) or label_text(cell) != ""
+
+
+def _are_marks(cells: Sequence[Any]) -> bool:
+    """Mostly, so that a slip of the pen is refused in its row, and does not cost the whole column."""
+    filled = [cell for cell in cells if _is_filled(cell)]
+    marks = sum(not isinstance(cell, list | dict) and label_text(cell).lower() in MARKS for cell in filled)
+    return 3 * marks >= 2 * len(filled)

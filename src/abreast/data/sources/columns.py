@@ -59,6 +59,7 @@ BOX_NAMES = {
         ),
     ),
 }
+_TAG_LISTS = ("tags", "tag", "tag_names", "keywords")
 _BOX_CLASSES = ("name", "category_name", "class_label", "category_id", "object")
 _BESIDE_BOXES = {
     "crowd": ("iscrowd", "crowd", "difficult"),
@@ -74,17 +75,17 @@ class Columns:
     split: int | None
     group: int | None
     task: str
-    target: dict[str, int]  # "label"; or a regression's by their names; or a box's by their roles
-    box_form: str = ""
+    target: dict[str, int]  # "label"; or numbers or marks by their names; or a box's by their roles
+    form: str = ""  # of a box's numbers; or "marks", where a column says yes or no to each tag or class
     doubt: str = ""  # if the targets are a guess: what to say should the rows not bear it out
 
     @property
     def label(self) -> int | None:
-        return None if self.task == "regress" else self.target.get("label")
+        return None if self.task == "regress" or self.form == "marks" else self.target.get("label")
 
     @property
     def numbers(self) -> list[int]:
-        return [column for column in self.target.values() if column != self.label]
+        return [column for column in self.target.values() if column != self.label and self.form != "marks"]
 
 
 def plain_name(name: str) -> str:
@@ -114,8 +115,9 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
     split = names.for_role("split")
     group = names.given(selection.group_by, "--group-by") if selection.group_by else None
     columns, task = functools.partial(Columns, image, split, group), selection.wanted_task
-    if selection.targets and task == "regress":
-        return columns(task, {name: names.given(name, "--targets") for name in selection.targets})
+    if selection.targets and task in ("regress", "tag"):
+        named = {name: names.given(name, "--targets") for name in selection.targets}
+        return columns(task, named, "marks" * (task == "tag"))
     label, box = names.for_role("label"), box_columns(header)
     if task == "detect" or (box and not task and (label is not None or box[0] == "corners")):
         if not box:
@@ -130,21 +132,24 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
             if (column := names.first_of(usual)) is not None and column not in box[1]:
                 roles[role] = column
         return columns("detect", roles, box[0])
+    listed = None if selection.label_column or task == "regress" else names.first_of(_TAG_LISTS)
+    if listed is not None and (label is None or task == "tag"):
+        return columns(task or "tag", {"label": listed})
     if label is not None and not (selection.angles and names.plain[label] != plain_name(selection.angles[0])):
-        return (
-            columns("regress", {header[label]: label}) if task == "regress" else columns("", {"label": label})
-        )
-    if task == "classify":
-        raise InputError(names.lack("for the label.", "--label-column"))
+        return columns(task, {header[label] if task == "regress" else "label": label})
     others = {
         header[column]: names.given(header[column], "--targets")
         for column, name in enumerate(names.plain)
         if column not in (image, split, group)
         and not (_NO_TARGETS.fullmatch(name) or re.search(r"(?i)[_\s-](id|idx|index)$", header[column]))
     }
-    no_label = names.lack("for the label.", "--label-column") + " To regress its numbers, add --task regress."
-    doubt = names.lack("of numbers.", "--targets") if task else no_label
-    return columns("regress", others, doubt=doubt)
+    doubts = {
+        "regress": names.lack("of numbers.", "--targets"),
+        "tag": names.lack("of tags, nor any of 0 and 1.", "--label-column"),
+        "classify": names.lack("for the label.", "--label-column"),
+    }
+    doubt = doubts.get(task) or f"{doubts['classify']} To regress its numbers, add --task regress."
+    return columns(task or "regress", others, "marks" * (task in ("classify", "tag")), doubt)
 
 
 class _Header:
@@ -185,7 +190,10 @@ class _Header:
 
 def refuse_groups(origin: str, reading: Reading) -> None:
     if reading.selection.group_by:
-        raise InputError(f"--group-by names a column, and {origin} has none. List the images in a table.")
+        raise InputError(
+            f"--group-by names a column, and {origin} has none. Give a part of the file names, as in "
+            "'/patient[0-9]+/'."
+        )
 
 
 def split_of(value: Any) -> Split:

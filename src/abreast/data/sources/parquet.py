@@ -51,7 +51,7 @@ def _rows(path: Path, file: Any, columns: Columns) -> Iterator[Row]:
 
 
 def _hugging_face_names(metadata: dict[bytes, bytes] | None, column: str) -> dict[str, str] | None:
-    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError, RecursionError):
         features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
-        return class_names(dict(enumerate(features[column]["names"])))
+        return class_names(dict(enumerate(features[column].get("feature", features[column])["names"])))
     return None

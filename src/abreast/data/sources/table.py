@@ -206,7 +206,7 @@ def _of_contents(table: Table, rows: Iterable[Row], reading: Reading) -> Iterato
     make, purpose = _item_maker(table, reading), (table.origin, table.columns, table.class_names)
     for (number, said, key, damage), place in spooled(Place(str(table.file)), purpose, entries, reading.tell):
         name = f"{table.origin}, {table.unit} {number}"
-        if table.columns.task == "detect":  # an image comes again with each of its boxes
+        if table.columns.task in ("detect", "tag"):  # an image may come again with each of its labels
             place = first_places.setdefault(key, place)
         yield Item(name, place, damage=damage) if damage else make(name, place, number, said, key)
 

@@ -40,6 +40,7 @@ def read_text_table(path: Path, reading: Reading, origin: str = "") -> Iterator[
 def _find_header(top: Sequence[str], reading: Reading) -> tuple[int, str, list[str]]:
     """Lines to skip, delimiter and names: from the first line that names the most of what is needed."""
     wanted = [set(names_for(role, reading)) for role in ("image", "label")]
+    wanted[1] |= {"tags"}
     wanted.append(set(map(plain_name, reading.selection.targets)))
     readings = [
         (number + 1, delimiter, [cell.strip() for cell in _cells(line[:10_000], delimiter)])
@@ -80,7 +81,7 @@ def _rows(
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     width = max(number for number, name in enumerate(header, 1) if name)
     image, label, image_name = columns.image, columns.label, header[columns.image]
-    number, watched = skipped, () if columns.doubt else columns.target.values()
+    number, watched = skipped, () if columns.doubt or columns.task == "tag" else columns.target.values()
     try:
         for cells in reader:
             began, number = number + 1, skipped + reader.line_num
@@ -97,7 +98,7 @@ def _rows(
                 cells[image].strip() or not "".join(cells).strip()
             ):
                 continue
-            if delimiter != "," and label is not None and "," in cells[label]:
+            if delimiter != "," and label is not None and "," in cells[label] and columns.task != "tag":
                 cells[label] = re.sub(r"^\s*(-?\d+),(\d+)\s*$", r"\1.\2", cells[label])
             yield began, cells
     except csv.Error as error:

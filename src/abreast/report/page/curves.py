@@ -9,6 +9,7 @@ from abreast.report.dossier import Dossier
 from abreast.report.page.axis import Axis, number, percent
 from abreast.report.page.chart import Point, Series, chart, colour
 from abreast.report.page.markup import Markup, aside, left_out, tag
+from abreast.report.scores import SHARES
 
 MOST_POINTS = 300  # about one a pixel
 
@@ -19,14 +20,16 @@ def curves(dossiers: Sequence[Dossier]) -> Iterator[Markup]:
         yield left_out("No step has been logged yet.")
         return
     charts = [_chart("Training loss", dossiers, [[(s.step, s.loss) for s in h.losses] for h in histories])]
-    for task, metrics in METRICS.items():
-        for name in metrics:
-            scores = [[(s.step, s.metrics[name]) for s in h.scores if name in s.metrics] for h in histories]
-            # With five classes or fewer, top5 is always perfect.
-            if any(name != "top5" or value < 1 for own in scores for _, value in own):
-                charts.append(
-                    _chart(f"Validation {name}", dossiers, scores, number if task == "regress" else percent)
-                )
+    names = dict.fromkeys(
+        name for d in dossiers for name in (d.run.recipe.metric, *METRICS[d.run.recipe.task])
+    )
+    for name in names:
+        scores = [[(s.step, s.metrics[name]) for s in h.scores if name in s.metrics] for h in histories]
+        # With five classes or fewer, top5 is always perfect.
+        if any(name != "top5" or value < 1 for own in scores for _, value in own):
+            charts.append(
+                _chart(f"Validation {name}", dossiers, scores, percent if name in SHARES else number)
+            )
     charts.append(_chart("Learning rate", dossiers, [[(s.step, s.lr) for s in h.losses] for h in histories]))
     yield tag("div", charts, kind="charts")
     for dossier in dossiers:

@@ -12,6 +12,7 @@ from abreast.report.review.precision import LEAST_OVERLAP, LEAST_SCORE
 
 _ORDERS = {
     "classify": "First those that leave the true class the least chance. Wrong labels gather here.",
+    "tag": "First those whose missed and false tags are furthest off. Forgotten tags gather here.",
     "regress": "First those with the largest errors, each target's against that of predicting the mean.",
     "detect": f"First those with most wrong boxes, at score {LEAST_SCORE} and overlap {LEAST_OVERLAP}.",
 }

@@ -8,11 +8,13 @@ from abreast.data.draws import Floats
 from abreast.report.dossier import Dossier, Missing
 from abreast.report.page.axis import Axis, percent
 from abreast.report.page.chart import COLOURS, Series, chart, colour
+from abreast.report.page.labels import class_figures, label_figures
 from abreast.report.page.markup import Markup, aside, left_out, table, tag
 from abreast.report.page.matrix import matrix
 from abreast.report.review.confusion import Confusion
 from abreast.report.review.errors import Errors, Target
 from abreast.report.review.precision import Precision
+from abreast.report.review.ranks import Tagging
 from abreast.report.text import count
 
 MOST_PLOTS = 12
@@ -26,6 +28,10 @@ def quality(dossier: Dossier) -> Iterator[Markup]:
             return
         case Confusion():
             yield from matrix(review)
+            yield from class_figures(review)
+        case Tagging():
+            labels = sorted(review.labels, key=lambda label: -label.images)
+            yield from label_figures(labels, "The commonest tags", labels)
         case Errors():
             yield from _error_plots(review)
         case Precision():

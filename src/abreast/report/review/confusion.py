@@ -1,13 +1,14 @@
 """Which classes a classifier takes for which."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from abreast.data.dataset import Dataset
 from abreast.data.draws import Floats
 from abreast.report.review.mistake import MOST_MISTAKES, Mistake, mistake_at
+from abreast.report.review.ranks import Label, labels_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Confusion:
     mistakes: list[Mistake]
     classes: tuple[str, ...]
     counts: Counter[tuple[int, int]]  # by true and given class; sparse, as there may be 20,000 classes
+    labels: list[Label] = field(default_factory=list)  # unless they are too many
 
 
 def confusion(dataset: Dataset, lines: Floats) -> Confusion:
@@ -32,4 +34,10 @@ def confusion(dataset: Dataset, lines: Floats) -> Confusion:
         )
         for at in wrong[np.argsort(lines[wrong, 3], kind="stable")[:MOST_MISTAKES]]
     ]
-    return Confusion(len(rows), mistakes, classes, Counter(zip(true.tolist(), given.tolist(), strict=True)))
+    scores, places = lines[:, 4:], np.arange(lines.shape[1] - 4)
+    labels = labels_of(
+        classes[: len(places)], scores, given[:, None] == places, (true[:, None] == places).astype(np.int64)
+    )
+    return Confusion(
+        len(rows), mistakes, classes, Counter(zip(true.tolist(), given.tolist(), strict=True)), labels
+    )

@@ -1,0 +1,1 @@
+"""The Python API: `abreast.train`, `resume`, `load` and `Run`."""

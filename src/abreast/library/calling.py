@@ -1,0 +1,49 @@
+"""Having a launcher do one job, while its events are shown and passed to the caller's functions."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abreast.engine.orders import Done
+from abreast.errors import RunError
+from abreast.events import Listener, Saved, Scored, Stepped
+from abreast.hardware.child import Child, Inbox, ending_text
+from abreast.hardware.parcel import Parcel
+from abreast.report.display import display
+
+Callback = Callable[[Stepped | Scored | Saved], object]
+
+
+def call(
+    job: str, parcel: Parcel, *arguments: Any, quiet: bool, callbacks: Sequence[Callback] = (), **options: Any
+) -> Any:
+    """Ctrl-C, or an exception in a callback, is raised once the work is saved. A second leaves at once."""
+    inbox, paths = Inbox(), os.pathsep.join(map(os.path.abspath, sys.path))
+    launcher = Child("abreast.library.launcher", 0, inbox, {**os.environ, "PYTHONPATH": paths})
+    try:
+        launcher.send(parcel)
+        launcher.send((job, arguments, options))
+        with contextlib.nullcontext(lambda _: None) if quiet else display() as show:
+            try:
+                outcome = _await_outcome(inbox, show, callbacks)
+            except BaseException as interruption:
+                launcher.process.terminate()
+                if isinstance(said := _await_outcome(inbox, show, ()), RunError):
+                    interruption.add_note(f"abreast: {said}")
+                raise
+    finally:
+        status = launcher.end()
+    if isinstance(outcome, Done):
+        return outcome.answer
+    raise outcome or RunError(f"abreast's launcher {ending_text(status)}.")
+
+
+def _await_outcome(inbox: Inbox, show: Listener, callbacks: Sequence[Callback]) -> Done | Exception | None:
+    while not isinstance(message := inbox.get()[1], Done | Exception | None):
+        show(message)
+        if isinstance(message, Stepped | Scored | Saved):
+            for callback in callbacks:
+                callback(message)
+    return message

@@ -1,0 +1,203 @@
+"""Skewed classes, the splits that they need, and the operating point."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import nets
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import abreast, answer, events, notes, refusal, save_image, train, weights
+from listing import Listing
+from sklearn.metrics import average_precision_score, f1_score, precision_score, recall_score
+
+from abreast import InputError, load
+from abreast.data.draws import samples_at
+from abreast.data.loader import Loader
+from abreast.data.skew import BalancedStream
+from abreast.outputs import Outputs
+from abreast.runs.folder import open_run
+from abreast.tasks.calibration import _scaling
+from abreast.tasks.goal import Goal
+
+SMALL = (
+    "--model nets:plain --image-size 8 --steps 150 --lr 0.02 --replicas 1 --test-holdout 0.25 --holdout 0.4"
+)
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    """One in twenty is faulty and a little redder, by too little to outweigh how rare that is."""
+    folder, rng = tmp_path_factory.mktemp("parts"), np.random.default_rng(0)
+    for number in range(1200):
+        faulty = number % 20 == 0
+        pixels = np.full((8, 8, 3), 100.0) + np.array([25 * faulty + rng.normal(0, 20), 0, 0])
+        save_image(folder / ("faulty" if faulty else "good") / f"lot{number // 8}_{number}.png", pixels)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def balanced(parts, tmp_path_factory):
+    return train(parts, tmp_path_factory.mktemp("balanced") / "run", SMALL)
+
+
+def names(listing, side):
+    return [Path(listing.dataset.index.name(row)) for row in getattr(listing.dataset, side).array]
+
+
+def test_with_no_flags_the_rare_class_is_found_where_plain_training_misses_it(parts, balanced):
+    plain = train(parts, "plain", f"{SMALL} --balance none")
+    assert plain["metrics"]["top1"] > balanced["metrics"]["top1"]
+    assert balanced["metrics"]["recall/faulty"] > plain["metrics"]["recall/faulty"] + 0.4
+    assert "always answering 'good' is right for 95.0%" in notes(balanced["run"])
+    assert open_run(Path(balanced["run"])).recipe.metric == "macro_f1"
+    abreast("report", balanced["run"], "--out", "page.html", "--devices", "cpu")
+    assert "Always answering good would be right for 95.0%" in Path("page.html").read_text()
+
+
+def test_the_metrics_are_scikit_learns_and_the_test_split_is_scored_only_at_the_end(parts, balanced):
+    listing = Listing(parts, 0.4, test_holdout=0.25)
+    answers = {
+        a["path"]: a for a in answer("predict", balanced["run"], parts, "--all-scores", "--devices", "cpu")
+    }
+    for side, metrics in (("val", balanced["metrics"]), ("test", balanced["test_metrics"])):
+        true, said = zip(
+            *((path.parent.name, answers[str(path)]) for path in names(listing, side)), strict=True
+        )
+        given = [each["label"] for each in said]
+        precisions = [
+            average_precision_score(np.equal(true, c), [a["scores"][c] for a in said])
+            for c in listing.classes
+        ]
+        wanted = {
+            "macro_f1": f1_score(true, given, average="macro"),
+            "precision/faulty": precision_score(true, given, pos_label="faulty"),
+            "recall/faulty": recall_score(true, given, pos_label="faulty"),
+            "pr_auc": np.mean(precisions),
+            "baseline_top1": 0.95,
+            "baseline_macro_f1": f1_score(true, ["good"] * len(true), average="macro"),
+        }
+        assert {name: metrics[name] for name in wanted} == pytest.approx(wanted)
+    assert {scored["images"] for scored in events(balanced["run"], "scored")} == {len(names(listing, "val"))}
+
+
+def test_skewed_classes_are_split_exactly_and_the_sides_share_nothing(parts):
+    listing = Listing(parts, 0.2, test_holdout=0.25)
+    sides = [names(listing, side) for side in ("train", "val", "test")]
+    assert [Counter(path.parent.name for path in side)["faulty"] for side in sides] == [36, 9, 15]
+    assert len({path for side in sides for path in side}) == sum(map(len, sides)) == 1200
+
+
+def test_groups_in_file_names_stay_on_one_side(parts):
+    listing = Listing(parts, 0.2, test_holdout=0.25, group_by=r"/^lot(\d+)_/")
+    sides = [names(listing, side) for side in ("train", "val", "test")]
+    lots = [{path.name.partition("_")[0] for path in side} for side in sides]
+    assert sum(map(len, lots)) == len(set.union(*lots)) == 150
+    assert [sum(path.parent.name == "faulty" for path in side) for side in sides] == [36, 9, 15]
+    for pattern, cause in (
+        ("/serial-/", "matches nothing in"),
+        ("/(/", "no regular expression"),
+        ("lot", "has none"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            Listing(parts, group_by=pattern)
+
+
+def test_a_test_split_validates_only_if_nothing_else_can(colours):
+    shutil.copytree(colours / "train", "data/train")
+    shutil.copytree(colours / "val", "data/test")
+    assert (len(Listing("data").dataset.val.array), len(Listing("data").dataset.test.array)) == (21, 0)
+    spared = Listing("data", 0.3)
+    assert {path.parts[-3] for path in names(spared, "val")} == {"train"}
+    assert [path.parts[-3] for path in names(spared, "test")] == ["test"] * 21
+    finished = train("data", "run", "--model nets:plain --image-size 8 --steps 2 --patience 2 --replicas 1")
+    assert finished["test_metrics"]["images/red"] == 7
+    assert events("run", "scored")[0]["images"] < 21
+
+
+def test_balanced_sampling_is_even_and_does_not_depend_on_who_asks():
+    labels = np.repeat([0, 1, 3], [900, 90, 3])
+    stream = BalancedStream(7, labels)
+    samples, passes = stream.at(0, 10 * len(labels))
+    pieces = [BalancedStream(7, labels).at(start, start + 331) for start in range(0, 10 * len(labels), 331)]
+    assert np.array_equal(np.concatenate(pieces, axis=1), [samples, passes])
+    assert np.bincount(labels[samples]) / len(samples) == pytest.approx(
+        np.array([900, 900, 0, 150]) / 1950, abs=0.002
+    )
+    assert all(np.ptp(np.bincount(samples, minlength=len(labels))[labels == c]) <= 1 for c in (0, 1, 3))
+    # So each time that an image comes again, it is augmented anew.
+    assert len(set(zip(samples, passes, strict=True))) == len(samples)
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+def test_the_weighted_loss_is_torchs_over_the_whole_batch_on_any_replicas(parts, replicas):
+    flags = (
+        "--model nets:plain --image-size 8 --mean 0 --std 1 --balance weights --label-smoothing 0 --steps 6"
+    )
+    flags += " --batch-size 23 --slice-size 5 --optimizer sgd --lr 0.1 --weight-decay 0 --schedule constant"
+    train(parts, "run", f"{flags} --precision fp64 --replicas {replicas}")
+    recipe, dataset = open_run(Path("run")).recipe, Listing(parts).dataset
+    loader = Loader(dataset, recipe, None, print)
+    torch.manual_seed(recipe.seed)
+    model = nets.plain(2).double()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    for step in range(6):
+        pixels, targets, _ = loader.augmented(*samples_at(0, 960, 23 * step, 23 * step + 23))
+        optimizer.zero_grad()
+        logits = model(pixels.permute(0, 3, 1, 2).double() / 255)
+        F.cross_entropy(logits, targets, torch.tensor([19.0, 1.0]).double()).backward()
+        optimizer.step()
+    torch.testing.assert_close(weights("run"), model.state_dict(), atol=1e-9, rtol=1e-9)
+
+
+def test_calibration_finds_a_planted_temperature_and_offset():
+    generator = torch.Generator().manual_seed(0)
+    honest = 2 * torch.randn(20_000, 3, generator=generator, dtype=torch.float64)
+    marks = F.one_hot(torch.multinomial(honest.softmax(1), 1, generator=generator)[:, 0])
+    point = _scaling(3 * (honest - torch.tensor([1.0, 0.0, -1.0])), marks, tags=False)
+    assert (point.temperature, *point.offsets) == pytest.approx((3, 1, 0, -1), abs=0.08)
+
+
+def test_a_threshold_for_a_recall_is_carried_by_eval_predict_and_export(parts, balanced):
+    shutil.copytree(balanced["run"], "run")
+    plain = answer("calibrate", "run", "--devices", "cpu")
+    assert plain["after"]["calibration_error"] < plain["before"]["calibration_error"] / 2
+    assert plain["after"]["top1"] == balanced["metrics"]["top1"]
+
+    aimed = answer("calibrate", "run", "--recall", "0.94", "--devices", "cpu")
+    assert aimed["before"]["recall/faulty"] < 0.94 <= aimed["after"]["recall/faulty"]
+    assert (
+        answer("eval", "run", "--devices", "cpu")["metrics"]["recall/faulty"]
+        == aimed["after"]["recall/faulty"]
+    )
+    answers = answer("predict", "run", parts / "faulty", "--all-scores", "--devices", "cpu")
+    threshold = aimed["point"]["thresholds"]["faulty"]
+    assert [a["label"] == "faulty" for a in answers] == [a["scores"]["faulty"] >= threshold for a in answers]
+
+    abreast("export", "run")
+    model = load("run")
+    images = torch.stack([model.preprocess(each["path"]) for each in answers]).numpy()
+    _, scores, labels = onnxruntime.InferenceSession("run/model.onnx").run(None, {"images": images})
+    assert [model.classes[place] for place in labels] == [each["label"] for each in answers]
+    np.testing.assert_allclose(scores[:, 0], [each["scores"]["faulty"] for each in answers], atol=1e-5)
+    assert json.loads(Path("run/model.onnx.json").read_text())["operating_point"] == aimed["point"]
+
+    # It was fitted to weights that are no more.
+    longer = answer("resume", "run", "--steps", 160, "--devices", "cpu", "--no-tune")
+    assert open_run(Path("run")).outputs == Outputs(("faulty", "good"))
+    assert longer["metrics"]["recall/faulty"] < 0.94
+
+
+def test_a_goal_that_cannot_be_met_is_refused_and_changes_nothing(balanced):
+    assert "Did you mean faulty?" in refusal("calibrate", balanced["run"], "--recall", "fault=0.9")
+    assert "only one can have a threshold" in refusal(
+        "calibrate", balanced["run"], "--recall", "faulty=0.9,good=0.9"
+    )
+    assert "a share such as 0.95" in refusal("calibrate", balanced["run"], "--recall", "95")
+    with pytest.raises(InputError, match="both the recall and the precision"):
+        Goal({"": 0.9}, {"a": 0.9}).by_class("ab", "a")
+    assert open_run(Path(balanced["run"])).outputs.point is None
