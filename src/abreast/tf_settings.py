@@ -32,7 +32,7 @@ def _rates(value: Any) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TfSettings:
-    init: str = setting(s.text, "CHECKPOINT", "weights to start from: TensorFlow's, or a run's", "")
+    init: str = setting(s.text, "RUN|FILE", "start from an earlier run's model, or from a checkpoint", "")
     init_skip: tuple[str, ...] = setting(s.names, "A,B", "but not the variables that begin so", ())
     init_may_lack: bool = setting(s.switch, "", "leave those that it does not have as they are", False)
     init_averages: bool = setting(s.switch, "", "take its moving averages", False)

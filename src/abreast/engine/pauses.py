@@ -61,7 +61,8 @@ class Pauses:
         # A signal is answered only between steps, and a long scoring could outlast the scheduler's patience.
         is_long = len(self._worker.dataset.val.array) >= LONG_SCORING_BATCHES * self._worker.recipe.batch_size
         by_count = self._save_period and done % self._save_period == 0
-        if agreed.save or by_count or beside or (scores and is_long):
+        leaves_start = done == 1 and self._worker.recipe.init  # whose files the run then needs no more
+        if agreed.save or by_count or beside or (scores and is_long) or leaves_start:
             with self._watch.account("checkpoint"):
                 if not self._stepper.failures_in_a_row:  # such checkpoints must not push out the good ones
                     self._save(Saved(done, to_score=beside))
@@ -110,6 +111,8 @@ class Pauses:
         holding = self._worker.holding
         with self._watch.account("last_save"):
             self._save(Saved(done))
+        if self._best_weights:  # if this step proves the best, a run that is extended must know
+            self._saved_step = -1
         with self._watch.account("last_eval"):
             scored = self._score(done) if done > self._scored_step else None
         with self._stepper.average.in_place():

@@ -9,18 +9,20 @@ from torch import Tensor, nn
 
 from abreast.errors import InputError
 from abreast.events import Listener, Note
+from abreast.models.carrying import Carrier
 from abreast.models.tf_files.checkpoint import TfCheckpoint, open_checkpoint
 from abreast.models.variables import in_torch_order, unmatched, variable_name
 from abreast.models.weights import Tensors, read_tensors, taken_from
 from abreast.runs.checkpoints import newest_sound
-from abreast.runs.folder import WEIGHTS, holds_run
+from abreast.runs.folder import WEIGHTS, holds_run, open_run
 from abreast.tf_settings import TfSettings
 
 AVERAGE = "ExponentialMovingAverage"
 
 
 @torch.no_grad()
-def load_start(model: nn.Module, wanted: TfSettings, tell: Listener) -> None:
+def load_start(model: nn.Module, wanted: TfSettings, tell: Listener, carrier: Carrier | None = None) -> None:
+    """Without a `carrier`, outputs are matched by their place."""
     path, state = Path(wanted.init), model.state_dict()
     names = {key: variable_name(model, key) for key in state if not key.endswith("num_batches_tracked")}
     for scope in wanted.init_skip:
@@ -33,7 +35,7 @@ def load_start(model: nn.Module, wanted: TfSettings, tell: Listener) -> None:
     for key, name in names.items():
         if (tensor := find(key)) is None:
             lacking.append(name)
-        elif tensor.shape != state[key].shape:
+        elif (tensor := carrier.carried(key, tensor) if carrier else tensor).shape != state[key].shape:
             raise InputError(
                 f"{name} is {_shape(tensor)} in {path}, and {_shape(state[key])} in the model. To train it "
                 f"afresh, exclude its scope, {name.rpartition('/')[0]}."
@@ -84,8 +86,11 @@ def tensorflow_state(model: nn.Module, likes: Tensors, path: Path, step: int) ->
 
 def _of_run(path: Path, averages: bool, tell: Listener) -> Callable[[str], Tensor | None]:
     if holds_run(path):
-        path = found.path if (found := newest_sound(path, tell)) else path / WEIGHTS
-        if not path.exists():
+        recipe = open_run(path).recipe
+        # Only a checkpoint has the weights beside their averages, and only the model is sure to be the best.
+        is_model = (path / WEIGHTS).is_file() and not averages and (recipe.patience or not recipe.ema)
+        found = None if is_model else newest_sound(path, tell)
+        if not (path := found.path if found else path / WEIGHTS).exists():
             raise InputError(f"{path.parent} has saved no weights yet.")
     tensors = read_tensors(path)
     if averages and not taken_from("average", tensors):

@@ -97,6 +97,14 @@ def holds_run(path: Path) -> bool:
     return os.path.isfile(path / "run.json")
 
 
+def run_with(weights: Path) -> Run | None:
+    """The run that `weights` is, or whose model or checkpoint it is."""
+    folder = weights.parent if weights.name == WEIGHTS else weights
+    if weights.match("checkpoints/step-*.safetensors"):
+        folder = weights.parents[1]
+    return open_run(folder) if holds_run(folder) else None
+
+
 def write_run(
     path: Path, recipe: Recipe, plan: PlanRecord, outputs: Outputs, images: int, asked: str
 ) -> None:
