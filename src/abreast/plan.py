@@ -16,8 +16,8 @@ _GPU_LIST = r"cuda:[0-9]{1,4}(,(cuda:)?[0-9]{1,4})*"
 
 
 def _devices(value: Any) -> str:
-    if not re.fullmatch(f"auto|cpu|cuda|{_GPU_LIST}", str(value)):
-        raise ValueError("auto, cpu, cuda, or a list such as cuda:0,1")
+    if not re.fullmatch(f"auto|cpu|mps|cuda|{_GPU_LIST}", str(value)):
+        raise ValueError("auto, cpu, mps, cuda, or a list such as cuda:0,1")
     return str(value)
 
 
@@ -29,7 +29,7 @@ def _gpus(value: Any) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Habits:
-    """When a run saves and scores."""
+    """When a run saves and scores, and whom it tells."""
 
     save_every: str | None = setting(
         s.period, "N|60s", "steps or time between checkpoints; else as often as costs under 1%%", None
@@ -42,13 +42,16 @@ class Habits:
     scoring: str | None = setting(
         s.one_of("inline", "beside"), "inline|beside", "pause to score, or do it in another process", None
     )
+    log_to: str | None = setting(
+        s.one_of("mlflow", "wandb", "none"), "mlflow|wandb|none", "a tracker that gets the curves too", None
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pins(Habits):
     """The parts of a plan that the user has fixed. The planner picks whatever is None."""
 
-    devices: str = setting(_devices, "auto|cpu|cuda|cuda:0,1", "where to compute", "auto")
+    devices: str = setting(_devices, "auto|cpu|mps|cuda|cuda:0,1", "where to compute", "auto")
     replicas: int | None = setting(s.whole(1, 256), "N", "processes; else one a GPU, or group of cores", None)
     threads: int | None = setting(s.whole(1, 1024), "N", "compute threads of each replica", None)
     loader_threads: int | None = setting(
@@ -113,7 +116,7 @@ PIN_SETTINGS = s.settings_of(Pins)
 class Seat:
     """Where one replica works."""
 
-    device: str  # "cpu" or "cuda:N"
+    device: str  # "cpu", "cuda:N" or "mps:0"
     cpus: tuple[int, ...] = ()  # the processors that it is pinned to; none leaves it to the system
     machine: int = 0
 
@@ -156,8 +159,12 @@ class Plan:
         return self.seats[-1].machine + 1
 
     @property
+    def device_kind(self) -> str:
+        return self.seats[0].device.partition(":")[0]
+
+    @property
     def on_gpus(self) -> bool:
-        return self.seats[0].device != "cpu"
+        return self.device_kind != "cpu"
 
     @property
     def sharded(self) -> bool:

@@ -104,7 +104,8 @@ def make_plan(
 ) -> Planned:
     ruled, *others = _ruled_plans(pins, draft)
     steps_left = draft.recipe.steps - (resumed.step if resumed else draft.recipe.init_step)
-    if pins.exact or pins.tune is False or steps_left <= 0:
+    has_fp64 = ruled.device_kind != "mps"  # against which an option must prove itself
+    if pins.exact or pins.tune is False or steps_left <= 0 or not has_fp64:
         return Planned(ruled)
     memory = Memory(draft, afresh=bool(pins.tune))
 

@@ -13,6 +13,12 @@ from abreast.errors import InputError, RunError, StoppedError, did_you_mean
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if os.name == "nt":  # before anything imports what it lacks: file locks and process groups
+        print(
+            "abreast: Windows is not supported. Use WSL 2, in which abreast runs as on Linux.",
+            file=sys.stderr,
+        )
+        return InputError.status
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -1,4 +1,4 @@
-"""All that differs from one kind of device to another. This is the CPU; `cuda` overrides some of it."""
+"""All that differs from one kind of device to another. This is the CPU; `cuda` and `mps` override some."""
 
 from collections.abc import Callable
 

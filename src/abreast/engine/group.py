@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast.engine.orders import Venue
 from abreast.engine.pulse import Pulse
+from abreast.errors import InputError
 from abreast.hardware.shared_memory import SharedArray
 from abreast.plan import Plan
 
@@ -35,6 +36,8 @@ class Group:
         self._firsts: Any = None
         if self.size == 1:
             return
+        if self._device.type == "mps":
+            raise InputError("Apple's GPU cannot train together with other devices. Add --devices cpu.")
         # To NCCL a bare eth1 also means eth10. Between machines the user may know a better way than we do.
         for name, value in {
             "GLOO_SOCKET_IFNAME": venue.interface,

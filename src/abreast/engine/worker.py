@@ -14,12 +14,14 @@ from abreast.engine.backend import Backend
 from abreast.engine.cuda import CudaBackend
 from abreast.engine.group import Group
 from abreast.engine.holding import Holding
+from abreast.engine.mps import MpsBackend
 from abreast.engine.orders import Work
 from abreast.engine.randomness import PortableDraws, seed_everything
 from abreast.engine.recompute import recompute
 from abreast.events import Listener
 from abreast.hardware.process import keep_freed_memory, pin_to, return_freed_memory
 from abreast.models.backbone import Backbone, split_off_backbone
+from abreast.models.carrying import Carrier
 from abreast.models.catalogue import build
 from abreast.models.describe import example_images
 from abreast.models.facts import ModelSpec
@@ -28,6 +30,7 @@ from abreast.models.start import AVERAGE, check_state, load_start
 from abreast.models.weights import load_weights
 from abreast.optim.optimizers import OPTIMIZERS
 from abreast.plan import Plan
+from abreast.runs.folder import run_with
 from abreast.tasks.table import TASKS
 from abreast.tasks.task import Forward
 
@@ -44,13 +47,13 @@ def take_seat(plan: Plan, rank: int) -> torch.device:
         torch.set_deterministic_debug_mode(
             "error"
         )  # use_deterministic_algorithms, less importing the compiler
-    if plan.on_gpus:
+    if plan.device_kind == "cuda":
         torch.cuda.set_device(seat.device)
     return torch.device(seat.device)
 
 
 def backend_kind(plan: Plan) -> type[Backend]:
-    return CudaBackend if plan.on_gpus else Backend
+    return {"cpu": Backend, "cuda": CudaBackend, "mps": MpsBackend}[plan.device_kind]
 
 
 class Worker:
@@ -129,7 +132,10 @@ class Worker:
         model = build(dataclasses.replace(spec, pretrained=recipe.pretrained and starts)).module
         self.backend.place(model, home)
         if starts and recipe.init:
-            load_start(model, recipe, self.tell)
+            # Outputs that are new make sense only in a model that is going to learn them.
+            earlier = run_with(Path(recipe.init)) if len(self.dataset.train.array) else None
+            carrier = Carrier(model, spec, earlier.outputs, self.dataset.outputs) if earlier else None
+            load_start(model, recipe, self.tell, carrier)
         if work.weights and self.group.rank == work.source:
             load_weights(model, work.weights)
         self.group.broadcast(itertools.chain(model.parameters(), model.buffers()), work.source)

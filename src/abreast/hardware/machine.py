@@ -11,6 +11,8 @@ import psutil
 from abreast.hardware import cgroups
 from abreast.hardware.cards import Card
 
+APPLE_SILICON = "Apple silicon"
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -19,6 +21,11 @@ class Gpu:
     memory: int
     capability: tuple[int, int]
     card: Card | None = None  # what the driver says of it, if NVML works
+    kind: str = "cuda"  # or "mps", which is Apple's
+
+    @property
+    def device(self) -> str:
+        return f"{self.kind}:{self.index}"
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,16 @@ def this_machine(root: Path = Path("/")) -> Machine:
         _physical_cores(root),
         cgroups.cpu_quota(root),
         min(installed, cgroups.memory_limit(root) or installed),
-        processor=name[1] if name else platform.machine(),
+        processor=name[1] if name else _kind_of_processor(),
         bf16=bool(re.search(r"\b(avx512_|amx_)?bf16\b", cpuinfo)),
+    )
+
+
+def _kind_of_processor() -> str:
+    return (
+        APPLE_SILICON
+        if (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        else platform.machine()
     )
 
 

@@ -27,7 +27,7 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
     replicas = min(pins.replicas or _fewest_as_fast(pins, machine, devices, pieces), pieces)
     cores_each = max(1, machine.usable_cores // replicas)
     if devices.gpus:
-        seats = tuple(Seat(f"cuda:{devices.gpus[rank % devices.count].index}") for rank in range(replicas))
+        seats = tuple(Seat(devices.gpus[rank % devices.count].device) for rank in range(replicas))
         threads = max(1, cores_each // 2) if pins.exchange == "host" else 1
         loader_threads = max(1, min(cores_each - 1, MOST_BUSY_THREADS))
     else:
@@ -38,7 +38,9 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
     precision = pins.precision or (
         "fp32" if pins.exact or pins.winograd else quick_precision(machine, devices)
     )
-    layout = pins.layout or ("channels-last" if model.takes_channels_last else "contiguous")
+    # On MPS, batch norm's backward pass fails in channels-last memory in many of torch's releases.
+    takes_channels_last = model.takes_channels_last and devices.kind != "mps"
+    layout = pins.layout or ("channels-last" if takes_channels_last else "contiguous")
     can_winograd = (
         not (devices.gpus or pins.compile) and precision in ("fp32", "fp64") and layout == "channels-last"
     )
@@ -81,6 +83,8 @@ def choose_exchange(pins: Pins, on_gpus: bool, replicas: int) -> str:
 def quick_precision(machine: Machine, devices: Devices) -> str:
     if not devices.gpus:
         return "bf16" if machine.bf16 else "fp32"
+    if devices.kind == "mps":  # where no trial can check a lower one
+        return "fp32"
     # Tensor cores came with capability 7, and bf16 with 8. Older cards only emulate them.
     oldest = min(gpu.capability for gpu in devices.gpus)
     # The GTX 16 series is capability 7.5 without tensor cores, and is known to give NaN in fp16.
@@ -97,7 +101,7 @@ def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
             "--resident is not for boxes, a renderer's frames or slim's preprocessing. Leave it out."
         )
     resident = (
-        plan.on_gpus
+        plan.device_kind == "cuda"
         and recipe.can_be_resident
         and not (pins.exact or (recipe.views and recipe.freeze == "backbone"))
         and draft.images_to_load >= 2 * draft.data.train_images
@@ -109,7 +113,7 @@ def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
 def with_kernel_search(plan: Plan, draft: Draft) -> Plan:
     """cuDNN's takes a quarter of a minute for ResNet-50, and is made again for every new shape."""
     is_long = draft.images_to_load * draft.model.operations >= WORTH_A_KERNEL_SEARCH * plan.replicas
-    searches = plan.on_gpus and is_long and not plan.exact and draft.recipe.fit != "keep"
+    searches = plan.device_kind == "cuda" and is_long and not plan.exact and draft.recipe.fit != "keep"
     return dataclasses.replace(plan, searches_kernels=searches)
 
 
@@ -127,7 +131,7 @@ def with_scorer(plan: Plan, pins: Pins, draft: Draft) -> Plan:
     if pins.scoring == "beside" and draft.recipe.patience:
         raise InputError("With --patience the training waits for each score. Leave out --scoring beside.")
     if plan.on_gpus:
-        idle = [device for gpu in draft.devices.gpus if Seat(device := f"cuda:{gpu.index}") not in plan.seats]
+        idle = [gpu.device for gpu in draft.devices.gpus if Seat(gpu.device) not in plan.seats]
     else:
         idle = ["cpu"] * (draft.machine.usable_cores - plan.replicas * plan.threads)
     worth = (

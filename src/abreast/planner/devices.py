@@ -8,10 +8,12 @@ from abreast.hardware.cards import gigabytes
 from abreast.hardware.machine import Gpu, Machine
 from abreast.models.facts import ModelFacts
 from abreast.plan import Pins
+from abreast.settings import flag
 
 # Each replica holds a model, an optimizer and a Python of its own, so many cores work in groups.
 MOST_CPU_REPLICAS = 16
 CONTEXT_BYTES = 2**30  # that CUDA and its libraries take before any tensor
+_NOT_ON_MPS = ("exact", "compile", "graphs", "winograd", "resident", "shard")
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,18 @@ class Devices:
     def noun(self) -> str:
         return "GPU" if self.gpus else "core"
 
+    @property
+    def kind(self) -> str:
+        return self.gpus[0].kind if self.gpus else "cpu"
+
 
 def usable_devices(pins: Pins, machine: Machine, model: ModelFacts, tell: Listener) -> Devices:
     devices, drawing = select_devices(pins.devices, machine), render_gpus(pins, machine)
+    if devices.kind == "mps" and (unfit := _unfit_for_mps(pins)):
+        if pins.devices == "mps":
+            raise InputError(f"{unfit} does not work on Apple's GPU. Leave it out, or use --devices cpu.")
+        tell(Note(f"{unfit} does not work on Apple's GPU, so this runs on the CPU."))
+        return select_devices("cpu", machine)
     if devices.gpus and drawing:
         gpus = tuple(gpu for gpu in devices.gpus if gpu not in drawing)
         if not gpus or (":" in pins.devices and gpus != devices.gpus):
@@ -38,8 +49,18 @@ def usable_devices(pins: Pins, machine: Machine, model: ModelFacts, tell: Listen
     return without_full_gpus(devices, ":" in pins.devices, model, tell)
 
 
+def _unfit_for_mps(pins: Pins) -> str:
+    """The flag that is, if any. It is one device without fp64, and torch's collectives do not reach it."""
+    unfit = {
+        "--precision fp64": pins.precision == "fp64",
+        f"--replicas {pins.replicas}": (pins.replicas or 1) > 1,
+    }
+    unfit |= {flag(name): bool(getattr(pins, name)) for name in _NOT_ON_MPS}
+    return next(filter(unfit.get, unfit), "")
+
+
 def render_gpus(pins: Pins, machine: Machine) -> tuple[Gpu, ...]:
-    if pins.render_devices and not machine.gpus:
+    if pins.render_devices and not any(gpu.kind == "cuda" for gpu in machine.gpus):
         raise InputError("torch sees no CUDA device to draw on. Leave out --render-devices.")
     return select_devices(pins.render_devices, machine).gpus if pins.render_devices else ()
 
@@ -78,12 +99,16 @@ def select_devices(wanted: str, machine: Machine) -> Devices:
     if wanted == "cpu" or (wanted == "auto" and not machine.gpus):
         count = min(machine.usable_cores, MOST_CPU_REPLICAS)
         return Devices((), count, machine.memory // count)
-    if not machine.gpus:
+    gpus = tuple(gpu for gpu in machine.gpus if wanted.startswith(("auto", gpu.kind)))
+    if not gpus and wanted == "mps":
+        raise InputError(
+            "torch sees no MPS device, which needs a Mac with Apple silicon. Leave out --devices."
+        )
+    if not gpus:
         raise InputError(
             "torch sees no CUDA device. Check the driver, CUDA_VISIBLE_DEVICES and that torch is a "
             "CUDA build, or use --devices cpu."
         )
-    gpus = machine.gpus
     if ":" in wanted:
         numbers = [int(number) for number in wanted.replace("cuda:", "").split(",")]
         if max(numbers) >= len(gpus) or len(set(numbers)) < len(numbers):

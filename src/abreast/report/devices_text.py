@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from abreast.diagnosis.cards import DeviceReport
 from abreast.diagnosis.finding import numbered
 from abreast.hardware.cards import Card, User, gigabytes
-from abreast.hardware.machine import Machine
+from abreast.hardware.machine import APPLE_SILICON, Machine
 from abreast.report.text import count, finding_lines
 
 _PATHS = {
@@ -24,7 +24,9 @@ def device_lines(report: DeviceReport) -> Iterator[str]:
         yield f"CPU     {_machine_text(report.machine)}"
         for user in report.processor_users[:5]:
             yield f"          {user} uses {user.busy:.1f} cores and {gigabytes(user.memory or 0)}"
-        if not report.cards:
+        if report.machine.processor == APPLE_SILICON:
+            yield "GPU     Apple's, as --devices mps; who else uses it cannot be seen"
+        elif not report.cards:
             yield "GPUs    none, or no NVIDIA driver"
     for card in report.cards:
         yield f"GPU {card.index:<3} {_card_text(card)}"

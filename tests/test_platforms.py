@@ -1,0 +1,122 @@
+"""Other systems than Linux, as far as they can be had on it."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import abreast, answer, train, weights
+from recipes import GB, RESNET, draft
+
+from abreast.api.planning import make_plan
+from abreast.engine.mps import WithoutFp64
+from abreast.errors import InputError
+from abreast.hardware.machine import Gpu, Machine
+from abreast.hardware.network import LOOPBACK, interface_with
+from abreast.plan import Pins, Seat
+from abreast.planner.devices import usable_devices
+from abreast.runs.folder import open_run
+
+MAC = Machine(((),) * 8, None, 32 * GB, (Gpu(0, "Apple GPU", 21 * GB, (0, 0), kind="mps"),))
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="takes things away from Linux")
+
+
+@pytest.fixture
+def as_a_mac(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    folders = [str(Path(__file__).with_name("as_a_mac")), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "TMPDIR": str(tmp_path / "tmp")}
+
+
+@linux_only
+def test_two_replicas_train_alike_without_anything_of_linux(colours, finished, as_a_mac):
+    with subprocess.Popen(["true"]) as gone:
+        orphan = Path(f"tmp/abreast-shared-{gone.pid}-x")
+    in_use = Path(f"tmp/abreast-shared-{os.getpid()}-x")
+    orphan.touch()
+    in_use.touch()
+    usual = open_run(Path(finished["run"])).plan()
+    flags = f"--recipe {finished['run']}/recipe.toml --replicas 2 --threads {usual.threads}"
+    result = train(colours, "run", f"{flags} --precision {usual.precision}", env=as_a_mac)
+    plan = open_run(Path("run")).plan()
+    assert (plan.seats, plan.exchange) == ((Seat("cpu"),) * 2, "shared-memory")
+    assert (plan.machine.processor, result["memory"]) == ("Apple silicon", 0)
+    torch.testing.assert_close(weights("run"), weights(finished["run"]))
+    assert result["metrics"] == finished["metrics"]
+    assert list(Path("tmp").glob("abreast-*")) == [in_use]  # so its shared memory was in files
+    assert answer("why", "run", env=as_a_mac)["verdict"]
+    assert "as --devices mps" in abreast("devices", env=as_a_mac).stdout
+
+
+@linux_only
+def test_a_run_finds_apples_gpu_and_goes_through_its_back_end(colours, as_a_mac):
+    """The numbers come from the CPU, so this says nothing of Apple's kernels."""
+    flags = "--model smallnet --steps 40 --batch-size 16 --lr .01 --devices auto --tune"
+    result = train(colours, "run", flags, env=as_a_mac | {"FAKE_MPS": "1"})
+    assert json.loads(Path("run/plan.json").read_text())["seats"][0]["device"] == "mps:0"
+    assert (result["replicas"], result["metrics"]["top1"]) == (1, 1)
+    assert answer("why", "run")["verdict"]
+
+
+def test_loopback_is_found_by_its_address_and_not_by_its_name():
+    assert interface_with(LOOPBACK, {"en0": ["192.168.1.2"], "lo0": [LOOPBACK]}) == "lo0"
+
+
+@pytest.mark.parametrize("devices", ["auto", "mps"])
+def test_apples_gpu_is_one_device_that_is_planned_by_rules(devices):
+    pins, work = (
+        Pins(devices=devices),
+        draft(MAC, val_images=10**5, batch_size=64, slice_size=16, steps=10**7),
+    )
+    assert usable_devices(pins, MAC, RESNET, print) == work.devices
+    plan = make_plan(None, pins, work, None, print).plan  # without replicas, so without trials
+    assert (plan.seats, plan.precision, plan.layout) == ((Seat("mps:0"),), "fp32", "contiguous")
+    assert not any((plan.resident, plan.graphs, plan.searches_kernels, plan.scorer))
+
+
+@pytest.mark.parametrize(
+    "pins", [Pins(precision="fp64"), Pins(replicas=2), Pins(exact=True), Pins(graphs=True)]
+)
+def test_what_it_cannot_do_goes_to_the_cpu_unless_it_was_named(pins):
+    told = []
+    assert not usable_devices(pins, MAC, RESNET, told.append).gpus
+    assert "so this runs on the CPU" in told[0].text
+    with pytest.raises(InputError, match=r"^--.* does not work on Apple's GPU"):
+        usable_devices(dataclasses.replace(pins, devices="mps"), MAC, RESNET, print)
+
+
+@pytest.mark.parametrize(
+    ("pins", "gpus", "message"),
+    [
+        (Pins(devices="cuda:0"), MAC.gpus, "no CUDA device"),
+        (Pins(render_devices="cuda:0"), MAC.gpus, "no CUDA device to draw on"),
+        (Pins(devices="mps"), (Gpu(0, "A100", GB, (8, 0)),), "no MPS device"),
+    ],
+)
+def test_one_kind_of_gpu_does_not_pass_for_the_other(pins, gpus, message):
+    with pytest.raises(InputError, match=message):
+        usable_devices(pins, dataclasses.replace(MAC, gpus=gpus), RESNET, print)
+
+
+def test_no_fp64_reaches_a_device_that_has_none_and_the_host_keeps_its_own():
+    """torch's meta device stands in for it."""
+    wide = torch.zeros(2, dtype=torch.float64)
+    with WithoutFp64("meta"):
+        there = torch.zeros(2, dtype=torch.float64, device="meta")
+        narrowed = [there, there.double(), there.to(torch.float64), there.sum(dtype=torch.float64)]
+        narrowed += [wide.to("meta"), wide.to(there.device, non_blocking=True), there.new_zeros(2) * wide[0]]
+        kept = [wide + 1, torch.zeros(2).double(), torch.zeros(2, dtype=torch.float64, device="cpu")]
+    assert {tensor.dtype for tensor in narrowed} == {torch.float32}
+    assert {tensor.dtype for tensor in kept} == {torch.float64}
+
+
+def test_windows_gets_one_message():
+    windows = "import os, sys, pathlib; sys.modules['fcntl'] = None; os.name = 'nt'; import abreast.__main__"
+    result = subprocess.run([sys.executable, "-c", windows, "demo"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "Windows is not supported" in result.stderr
