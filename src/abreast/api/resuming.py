@@ -18,7 +18,7 @@ from abreast.recipe import KEPT, Choices, steps_in
 from abreast.runs.checkpoints import newest_sound
 from abreast.runs.claim import Claim, default_paths, unwritable
 from abreast.runs.folder import WEIGHTS, Run, open_run
-from abreast.runs.logs import last_event
+from abreast.runs.history import last_result
 
 MANIFEST = "data.safetensors"
 LOCATIONS = (
@@ -62,7 +62,7 @@ def _awaits(path: Path, asked: str) -> bool:
 
 def result_of(run: Run) -> Finished | None:
     """If it is finished."""
-    finished = last_event(run.path, Finished) if (run.path / WEIGHTS).is_file() else None
+    finished = last_result(run.path) if (run.path / WEIGHTS).is_file() else None
     return finished and dataclasses.replace(finished, run=str(run.path))
 
 
@@ -76,7 +76,8 @@ def _stored_choices(run: Run, given: Choices, amendable: Collection[str]) -> Cho
         del given["model"]
     if "epochs" in given:
         given["steps"] = steps_in(given.pop("epochs"), run.header.train_images, run.recipe.batch_size)
-    movable = () if run.recipe.rows or result_of(run) else LOCATIONS
+    is_over = (finished := result_of(run)) and given.get("steps", 0) <= finished.steps
+    movable = () if run.recipe.rows or is_over else LOCATIONS
     differences = [
         f"{name} is {stored[name]!r} there and {value!r} here"
         for name, value in given.items()
@@ -101,7 +102,8 @@ def amended_choices(run: Run, given: Choices, amendable: Collection[str]) -> tup
     newest = newest_sound(run.path, lambda _: None)
     if finished and not (newest and newest.step == finished.steps):
         raise InputError(
-            f"{run.path} has no sound checkpoint of its last step to go on from. Name another folder."
+            f"{run.path} has no sound checkpoint of its last step to go on from. A run in another folder can "
+            f"start from its model, with --init {run.path}."
         )
     if newest and newest.step > choices["steps"]:
         raise InputError(f"{run.path} is at step {newest.step:,} already, past {choices['steps']:,}.")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from abreast.api import resuming
 from abreast.api.drafting import draft
+from abreast.api.extending import EXTENDABLE, extension, tell_of_rate
+from abreast.api.inheriting import tell_of_inheritance
 from abreast.api.machines import agree, own_part
 from abreast.api.planning import with_winners
 from abreast.api.supervising import Brief, Supervisor
@@ -26,6 +28,7 @@ from abreast.runs.checkpoints import newest_sound
 from abreast.runs.claim import Claim
 from abreast.runs.folder import holds_run, open_run
 from abreast.runs.logs import EventLog
+from abreast.tracking.following import tracking
 
 
 def train(
@@ -49,7 +52,7 @@ def train(
         if path
         else resuming.claim_default(choices, shared=bool(member))
     )
-    with contextlib.closing(claim):
+    with contextlib.closing(claim), contextlib.ExitStack() as stack:
         with contextlib.suppress(InputError, OSError):
             spool_folder()  # whose lock says that the cache is in use
         if not claim.held and not member:
@@ -57,12 +60,14 @@ def train(
         asked, amended = resuming.asked_digest(choices), list[str]()
         if stored := open_run(claim.path) if holds_run(claim.path) else None:
             choices, amended = resuming.amended_choices(stored, choices, amendable)
-            pins = resuming.stored_pins(stored, pins)
             # Another machine's copy may not be finished, and may need this one's last checkpoint.
             if not (member or amended) and (finished := resuming.result_of(stored)):
                 tell(Note(f"{claim.path} is finished already, and is left as it is."))
-                tell(finished)
+                with tracking(claim.path, pins.log_to, tell, catches_up=True):
+                    tell(finished)
                 return finished
+            pins = resuming.stored_pins(stored, pins)
+        stack.enter_context(tracking(claim.path, pins.log_to if claim.held else None, log))
         if amended:
             log(Note(f"The run goes on with changes: {'; '.join(amended)}."))
         if member:
@@ -76,6 +81,10 @@ def train(
                 resuming.check_data(stored, work, manifest, accept_changed_data, log)
                 pins = resuming.with_stored_precision(stored, pins, work, log)
             checkpoint = newest_sound(claim.path, log, set_aside=claim.held)
+            if not checkpoint:
+                tell_of_inheritance(work, log)
+            elif stored and amended:
+                tell_of_rate(stored.recipe, work.recipe, checkpoint.step, log)
             agreed = None
             if member:
                 own = manifest.digest(), choices.get("slice_size"), checkpoint.step if checkpoint else 0
@@ -96,16 +105,24 @@ def train(
 
 def resume(
     path: Path,
-    moved: Choices,
+    changes: Choices,
     pins: Pins,
     tell: Listener,
     *,
     member: Membership | None = None,
     accept_changed_data: bool = False,
 ) -> Finished:
-    """`moved` says where the data is now, if it is not where it was."""
-    open_run(path)
-    return train(moved, pins, path, tell, member=member, accept_changed_data=accept_changed_data)
+    """`changes` may say where the data is now, and give the whole run a new length in steps or epochs."""
+    changes = extension(open_run(path), changes)
+    return train(
+        changes,
+        pins,
+        path,
+        tell,
+        member=member,
+        accept_changed_data=accept_changed_data,
+        amendable=EXTENDABLE,
+    )
 
 
 def _advise(work: Draft, pins: Pins, tell: Listener) -> None:

@@ -1,5 +1,6 @@
 """What a run's log comes to, once each restart has voided what it went back on."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,13 @@ class History:
             return self.finished.steps
         started = self.stints[-1].start.step if self.stints else 0
         return max(started, self.losses[-1].step if self.losses else 0)
+
+
+def last_result(run: Path) -> Finished | None:
+    """None if it has started again since, as it does when it is extended."""
+    forms: dict[type, type[Any]] = {Started: Start, Finished: Finished}
+    last = deque(read_as(run, forms), maxlen=1)
+    return last[0] if last and isinstance(last[0], Finished) else None
 
 
 def read_history(run: Path) -> History:

@@ -21,6 +21,7 @@ from abreast.runs.records import DAMAGE, revive
 Kind = TypeVar("Kind", bound=Event)
 Record = TypeVar("Record")
 
+EVENTS = "events.jsonl"
 MOST_UNWRITTEN = 100_000
 MAX_LINE = 16 * 2**20
 
@@ -35,7 +36,7 @@ class EventLog:
         self._lock = threading.Lock()
 
     def write_to(self, run: Path) -> None:
-        self._path = run / "events.jsonl"
+        self._path = run / EVENTS
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -73,16 +74,29 @@ def read_as(run: Path, forms: Mapping[type, type[Record]]) -> Iterator[Record]:
 
     A line that is torn or damaged is passed over.
     """
+    with contextlib.suppress(FileNotFoundError), (run / EVENTS).open("rb") as file:
+        yield from read_on(file, forms)
+
+
+def read_on(log: BinaryIO, forms: Mapping[type, type[Record]]) -> Iterator[Record]:
+    """The same from where the file stands. A line that is still being written is left for the next call."""
     starts = {json.dumps({"event": _name(kind)})[:-1].encode(): form for kind, form in forms.items()}
-    with contextlib.suppress(FileNotFoundError), (run / "events.jsonl").open("rb") as file:
-        while line := file.readline(MAX_LINE):
-            if form := starts.get(line.partition(b",")[0]):
-                with contextlib.suppress(*DAMAGE):
-                    yield revive(form, json.loads(line))
+    while (line := log.readline(MAX_LINE)).endswith(b"\n") or len(line) == MAX_LINE:
+        if form := starts.get(line.partition(b",")[0]):
+            with contextlib.suppress(*DAMAGE):
+                yield revive(form, json.loads(line))
+    log.seek(-len(line), os.SEEK_CUR)
 
 
-def last_event(run: Path, kind: type[Kind]) -> Kind | None:
-    return next(iter(deque(read_events(run, kind), maxlen=1)), None)
+def log_size(run: Path) -> int:
+    return (run / EVENTS).stat().st_size if (run / EVENTS).is_file() else 0
+
+
+def curves_of(event: Stepped | Scored) -> dict[str, float]:
+    """Its values, by the names that TensorBoard and the trackers show."""
+    if isinstance(event, Stepped):
+        return {"train/loss": event.loss, "train/lr": event.lr}
+    return {f"val/{name}": value for name, value in event.metrics.items()}
 
 
 def _name(kind: type) -> str:
@@ -104,12 +118,7 @@ class TensorBoardLog:
         self._write(file_version="brain.Event:2")
 
     def __call__(self, event: Stepped | Scored, queue_fill: float | None = None) -> None:
-        if isinstance(event, Stepped):
-            values = {"train/loss": event.loss, "train/lr": event.lr}
-            if queue_fill is not None:
-                values["input/queue_fill"] = queue_fill
-        else:
-            values = {f"val/{name}": value for name, value in event.metrics.items()}
+        values = curves_of(event) | ({} if queue_fill is None else {"input/queue_fill": queue_fill})
         self._write(
             step=event.step, summary={"value": [{"tag": t, "simple_value": v} for t, v in values.items()]}
         )

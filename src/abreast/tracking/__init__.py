@@ -1,0 +1,1 @@
+"""Sending a run's curves to MLflow or to Weights & Biases."""

@@ -1,0 +1,183 @@
+"""Starting from an earlier run, and making a run longer."""
+
+import dataclasses
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    COLOURS,
+    NETS,
+    answer,
+    colour_folder,
+    events,
+    model_bytes,
+    notes,
+    refusal,
+    train,
+    weights,
+)
+from recipes import recipe
+from safetensors.torch import save_file
+
+from abreast.api.extending import extension
+from abreast.api.inheriting import inherited
+from abreast.errors import InputError
+from abreast.models.carrying import Carrier
+from abreast.models.catalogue import build
+from abreast.models.facts import ModelSpec
+from abreast.models.start import load_start
+from abreast.optim.schedule import learning_rate
+from abreast.outputs import Outputs, Quantity
+from abreast.runs.folder import open_run
+from abreast.runs.recipe_file import recipe_text
+from abreast.tf_settings import TfSettings
+
+
+def copy_with(finished, folder, **settings):
+    shutil.copytree(finished["run"], folder)
+    changed = dataclasses.replace(open_run(Path(folder)).recipe, **settings)
+    Path(folder, "recipe.toml").write_text(recipe_text(changed))
+    return folder
+
+
+def test_a_new_run_keeps_what_was_learnt_of_each_class_and_outlives_the_old_one(finished):
+    """At a rate of next to nothing, so that it ends with the weights that it began with."""
+    copy_with(finished, "old", interpolation="bicubic")
+    colour_folder("new", 10, colours={"green": COLOURS["green"], "red": COLOURS["red"], "white": (200,) * 3})
+    train("new", "run", "--init old --steps 3 --batch-size 8 --lr 1e-12 --freeze-norm --replicas 1")
+    stored = tomllib.loads(Path("run/recipe.toml").read_text())
+    assert (stored["model"], stored["interpolation"]) == ("smallnet", "bicubic")
+    assert "Classes: 2 kept (green, red); 1 new (white); 1 gone (blue)." in notes("run")
+    old, new = weights("old"), weights("run")
+    head = [name for name, tensor in old.items() if tensor.shape[:1] == (3,)]
+    assert len(head) == 2
+    for name, tensor in old.items():
+        if name in head:
+            torch.testing.assert_close(new[name][:2], tensor[1:])
+            assert not any(torch.allclose(new[name][2], row) for row in tensor)
+        elif tensor.is_floating_point():
+            torch.testing.assert_close(new[name], tensor)
+
+    shutil.rmtree("old")
+    Path("run/model.safetensors").unlink()
+    for later in sorted(Path("run/checkpoints").iterdir())[1:]:
+        later.unlink()
+    answer("resume", "run", "--devices=cpu", "--no-tune", "--replicas=1")
+    assert events("run", "started")[-1]["step"] == 1
+    torch.testing.assert_close(weights("run"), new)
+    assert [found["label"] for found in answer("predict", "run", "new/red/0.png", "new/green/0.png")] == [
+        "red",
+        "green",
+    ]
+
+
+def test_flags_and_the_new_task_overrule_what_is_inherited(finished):
+    old = copy_with(finished, "old", centre=0.5, mean=(0.1, 0.2, 0.3))
+    for init in (old, f"{old}/model.safetensors", str(next(Path(old, "checkpoints").iterdir()))):
+        choices = inherited({"init": init, "task": "classify", "image_size": (48, 48)})
+        assert (choices["model"], choices["image_size"], choices["centre"]) == ("smallnet", (48, 48), 0.5)
+    regressing = inherited({"init": old, "task": "regress"})
+    assert regressing["mean"] == (0.1, 0.2, 0.3)
+    assert "centre" not in regressing
+    assert "mean" not in inherited({"init": old, "task": "classify", "preprocessing": "vgg"})
+    with pytest.raises(InputError, match="trained to classify, so its model cannot learn to detect"):
+        inherited({"init": old, "task": "detect"})
+
+
+def carried(name, task, before, now):
+    """A model for each, the second with the weights of the first."""
+    specs = [ModelSpec(name, outputs.width, (64, 64), task=task) for outputs in (before, now)]
+    old, new = (build(spec).module.eval() for spec in specs)
+    for parameter in old.parameters():
+        parameter.detach().normal_(std=0.1)
+    save_file(old.state_dict(), "old.safetensors")
+    load_start(new, TfSettings(init="old.safetensors"), print, Carrier(new, specs[1], before, now))
+    return old, new
+
+
+DETECTORS = """
+from nets import _trunk, two_stage
+from torchvision.models.detection import RetinaNet, anchor_utils
+
+def anchored(classes):
+    return RetinaNet(_trunk(), classes, anchor_generator=anchor_utils.AnchorGenerator(((8, 16),), ((1.0,),)))
+"""
+
+
+@pytest.mark.parametrize("classes", ["ca", "cab", "cadb"])
+def test_a_detector_scores_and_places_the_classes_that_it_knew_as_it_did(classes):
+    Path("detectors.py").write_text(DETECTORS)
+    before, now = Outputs(tuple("abc")), Outputs(tuple(classes))
+    was, is_now = [0, 3, 1], [0, 1, 2]  # the background, c and a
+
+    old, new = carried("detectors.py:anchored", "detect", before, now)
+    features = [torch.randn(1, 32, 4, 4)]
+    torch.testing.assert_close(
+        new.head(features)["cls_logits"][..., is_now], old.head(features)["cls_logits"][..., was]
+    )
+
+    features = torch.randn(5, 32)
+    old, new = (
+        model.roi_heads.box_predictor(features)
+        for model in carried("detectors.py:two_stage", "detect", before, now)
+    )
+    torch.testing.assert_close(new[0][:, is_now], old[0][:, was])
+    torch.testing.assert_close(new[1].view(5, -1, 4)[:, is_now], old[1].view(5, -1, 4)[:, was])
+
+
+def test_a_regression_gives_the_same_values_although_its_targets_have_another_mean_and_spread():
+    yaw = Quantity("yaw", 10, 50, 360)
+    before = Outputs(quantities=(Quantity("x", 5, 2), Quantity("y", 0, 1), yaw))
+    now = Outputs(quantities=(yaw, Quantity("x", 8, 4)))
+    images = torch.randn(3, 3, 8, 8)
+    old, new = (model(images) for model in carried(f"{NETS}:plain", "regress", before, now))
+    torch.testing.assert_close(new[:, 2] * 4 + 8, old[:, 0] * 2 + 5)
+    torch.testing.assert_close(new[:, :2], old[:, 2:])
+
+
+def test_a_model_that_is_not_told_its_number_of_classes_is_reordered_too():
+    Path("fixed.py").write_text("from nets import plain\ndef net(): return plain(3)")
+    images = torch.randn(3, 3, 8, 8)
+    old, new = carried("fixed.py:net", "classify", Outputs(tuple("abc")), Outputs(tuple("cab")))
+    torch.testing.assert_close(new(images), old(images)[:, [2, 0, 1]])
+
+
+def test_a_finished_run_that_is_extended_is_one_that_was_that_long(colours):
+    """Under a schedule that does not depend on the length. Its data has moved meanwhile."""
+    flags = "--model nets:noisy --image-size 16 --batch-size 12 --ema 0.9 --exact --replicas 1"
+    flags += " --schedule constant --warmup-steps 2"
+    train(colours, "long", f"{flags} --epochs 2")
+    short = train(colours, "run", f"{flags} --epochs 1")
+    assert answer("resume", "run", "--steps", 3) == short
+    assert "not both" in refusal("resume", "run", "--steps", 10, "--epochs", 2)
+    shutil.copytree(colours, "moved")
+    extended = answer("resume", "run", "--epochs", 2, "--data", "moved", "--devices", "cpu")
+    assert model_bytes("run") == model_bytes("long")
+    assert "steps from 5 to 10" in notes("run")
+    assert open_run(Path("run")).recipe.steps == extended["steps"] == 10
+    assert answer("resume", "run", "--epochs", 2) == extended == train(colours, "run", f"{flags} --epochs 1")
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "step", "exponential", "linear"])
+def test_the_rate_is_that_of_a_run_of_the_new_length(finished, schedule):
+    run = open_run(Path(finished["run"]))
+    short, long = (recipe(steps=steps, schedule=schedule, warmup_steps=2) for steps in (40, 300))
+    extended = dataclasses.replace(short, **extension(dataclasses.replace(run, recipe=short), {"steps": 300}))
+    assert [learning_rate(extended, step) for step in range(300)] == [
+        learning_rate(long, step) for step in range(300)
+    ]
+
+
+def test_a_run_that_ran_out_of_patience_gets_as_much_again_and_keeps_its_best_model():
+    """The validation images have each other's colours, so no later model is better."""
+    colour_folder("data/train", 10)
+    colour_folder("data/val", 4, colours=dict(zip(("blue", "red", "green"), COLOURS.values(), strict=True)))
+    flags = "--model nets:plain --image-size 16 --batch-size 8 --steps 100 --lr 0.05 --warmup-steps 0"
+    first = train("data", "run", f"{flags} --patience 4 --eval-every 2 --exact --replicas 1")
+    best = model_bytes("run")
+    assert answer("resume", "run", "--steps", 200, "--devices=cpu")["steps"] == first["steps"] + 8
+    assert "patience from 4 to 8" in notes("run")
+    assert model_bytes("run") == best
