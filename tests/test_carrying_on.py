@@ -85,6 +85,8 @@ def test_flags_and_the_new_task_overrule_what_is_inherited(finished):
     assert "mean" not in inherited({"init": old, "task": "classify", "preprocessing": "vgg"})
     with pytest.raises(InputError, match="trained to classify, so its model cannot learn to detect"):
         inherited({"init": old, "task": "detect"})
+    with pytest.raises(InputError, match="There is no checkpoint odl"):
+        inherited({"init": "odl", "task": "classify"})
 
 
 def carried(name, task, before, now):

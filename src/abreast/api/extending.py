@@ -22,9 +22,8 @@ def extension(run: Run, changes: Choices) -> Choices:
     if (steps := changes.get("steps", recipe.steps)) == recipe.steps:
         return changes
     # A period that followed from the length goes on doing so, or the added steps would have next to no rate.
-    if recipe.schedule in ("step", "exponential", "linear") and recipe.decay_steps == math.ceil(
-        recipe.steps / 3
-    ):
+    has_period = recipe.schedule in ("step", "exponential", "linear")
+    if has_period and recipe.decay_steps == math.ceil(recipe.steps / 3):
         changes["decay_steps"] = math.ceil(steps / 3)
     # Its scorings without a new best still count, and would end it again at once.
     if (finished := result_of(run)) and finished.steps < recipe.steps:

@@ -6,6 +6,7 @@ from pathlib import Path
 from abreast.errors import InputError
 from abreast.events import Listener, Note
 from abreast.models.matching import kept_names
+from abreast.models.tf_files.finding import find_files
 from abreast.planner.draft import Draft
 from abreast.recipe import Choices
 from abreast.runs.folder import run_with
@@ -21,7 +22,11 @@ _INHERITED = (*_STRUCTURE, *_FRAMING, *_SCALING, "image_size", "interpolation", 
 def inherited(choices: Choices) -> Choices:
     """Its model, and what that saw of an image, for whatever is unset. The task must be known by now."""
     names = set(_INHERITED) - choices.keys()
-    if not (names and choices.get("init") and (run := run_with(Path(choices["init"])))):
+    if not (names and choices.get("init")):  # a run that goes on has them all, and needs the old one no more
+        return choices
+    if not (run := run_with(start := Path(choices["init"]))):
+        if not start.exists():
+            find_files(start)  # which refuses a mistyped name before another model is planned for
         return choices
     earlier, task = run.recipe, choices["task"]
     if (task == "detect") != (earlier.task == "detect"):

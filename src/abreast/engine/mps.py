@@ -42,7 +42,7 @@ class WithoutFp64(TorchFunctionMode):
         """A result lies on the device that is named, and else with the tensors that it is made from."""
         if named := [kind for x in given if (kind := _kind_named_by(x, self._kind))]:
             return named[0] == self._kind
-        tensors = given[:1] if func is Tensor.copy_ else given
+        tensors = given[:1] if func in (Tensor.copy_, Tensor.__setitem__) else given
         return any(isinstance(x, Tensor) and x.device.type == self._kind for x in tensors)
 
 

@@ -30,7 +30,8 @@ def tracking(run: Path, tracker: str | None, tell: Listener, *, catches_up: bool
     if tracker not in TRACKERS:
         yield
         return
-    if not importlib.util.find_spec(tracker):
+    # A folder that W&B has left in the working directory would pass for a package, but has no origin.
+    if not ((spec := importlib.util.find_spec(tracker)) and spec.origin):
         raise InputError(
             f"Logging to {tracker} needs its library: pip install 'abreast[{tracker}]'. Or add --log-to none."
         )
