@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+from abreast.api.inheriting import inherited
 from abreast.data.cache import CacheShare, share_cache
 from abreast.data.dataset import Dataset, for_training
 from abreast.data.live.opening import with_frames
@@ -52,7 +53,7 @@ def draft(
 def draft_for(
     dataset: Dataset, data: DataFacts, team: Team, choices: Choices, pins: Pins, tell: Listener
 ) -> Draft:
-    choices = with_model(lasting(choices | {"task": dataset.index.task}), data)
+    choices = with_model(inherited(lasting(choices | {"task": dataset.index.task})), data)
     machine, model = find_machine(team, pins, tell), describe(team, choices, dataset, tell)
     devices = usable_devices(pins, machine, model, tell)
     if dataset.index.task == "classify" and not data.opening:

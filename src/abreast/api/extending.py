@@ -1,13 +1,12 @@
 """Giving a run another length than it began with."""
 
-import math
-
 from abreast.api.resuming import result_of
 from abreast.errors import InputError
 from abreast.events import Listener, Note
 from abreast.optim.schedule import learning_rate
 from abreast.recipe import Choices, Recipe, override, steps_in
 from abreast.runs.folder import Run
+from abreast.tasks.defaults import decay_period
 
 EXTENDABLE = ("steps", "decay_steps", "patience")
 
@@ -23,8 +22,8 @@ def extension(run: Run, changes: Choices) -> Choices:
         return changes
     # A period that followed from the length goes on doing so, or the added steps would have next to no rate.
     has_period = recipe.schedule in ("step", "exponential", "linear")
-    if has_period and recipe.decay_steps == math.ceil(recipe.steps / 3):
-        changes["decay_steps"] = math.ceil(steps / 3)
+    if has_period and recipe.decay_steps == decay_period(recipe.steps):
+        changes["decay_steps"] = decay_period(steps)
     # Its scorings without a new best still count, and would end it again at once.
     if (finished := result_of(run)) and finished.steps < recipe.steps:
         changes["patience"] = 2 * recipe.patience

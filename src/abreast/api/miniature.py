@@ -26,9 +26,12 @@ from abreast.hardware.shared_memory import SharedArray
 from abreast.ledger import Span
 from abreast.plan import Pins, Plan
 from abreast.planner.draft import Draft
+from abreast.recipe import RECIPE_SETTINGS, Choices, Recipe
 
 SECONDS = 8.0
 FEWEST_STEPS = 6
+# Any weights take the same time, and those that the run began from may be gone.
+_FROM_NO_FILE: Choices = {name: getattr(Recipe, name) for name in RECIPE_SETTINGS if name.startswith("init")}
 
 
 class Miniatures:
@@ -46,7 +49,7 @@ class Miniatures:
         whole = self._draft
         scale = steps / whole.recipe.steps
         recipe = dataclasses.replace(
-            whole.recipe, steps=steps, warmup_steps=steps // 2, patience=0, init_step=0
+            whole.recipe, steps=steps, warmup_steps=steps // 2, patience=0, **_FROM_NO_FILE
         )
         dataset = _part_of(whole.dataset, scale, next(self._count))
         data = dataclasses.replace(
@@ -85,4 +88,6 @@ def _part_of(dataset: Dataset, scale: float, number: int) -> Dataset:
         size = math.ceil(len(rows) * scale)
         return SharedArray.of(np.sort(np.roll(rows, -number * size)[:size]))
 
-    return dataclasses.replace(dataset, train=part(dataset.train), val=part(dataset.val))
+    return dataclasses.replace(
+        dataset, train=part(dataset.train), val=part(dataset.val), test=part(dataset.test)
+    )

@@ -107,6 +107,7 @@ class Supervisor:
             ledger=mean_books(result.accounted.books).ledger,
             memory=memory,
             placement=placement,
+            test_metrics=result.tested.metrics if result.tested else {},
         )
 
     def _tell(self, event: Event) -> None:

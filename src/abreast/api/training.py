@@ -75,6 +75,8 @@ def train(
 
         with Team(likely_replicas(pins, this_machine()), pins) as team:
             work, own_pins = draft(team, choices, pins, log, outputs=stored.outputs if stored else None), pins
+            if "optimizer" in work.recipe.own_code:
+                pins = _with_whole_weights(pins)
             manifest = Manifest.of(work.dataset, is_drawn=bool(work.recipe.frames))
             resuming.check_renderer(work, team.studio, bool(stored) and not accept_changed_data, log)
             if stored:
@@ -123,6 +125,15 @@ def resume(
         accept_changed_data=accept_changed_data,
         amendable=EXTENDABLE,
     )
+
+
+def _with_whole_weights(pins: Pins) -> Pins:
+    """The user's own optimizer updates the model's parameters themselves."""
+    if pins.shard or pins.exchange == "host":
+        raise InputError(
+            "An optimizer of your own needs whole weights. Leave out --shard and --exchange host."
+        )
+    return pins.over({"shard": False})
 
 
 def _advise(work: Draft, pins: Pins, tell: Listener) -> None:

@@ -8,7 +8,7 @@ from abreast.engine.sums import Sums, copy_each
 from abreast.engine.worker import Worker
 from abreast.errors import RunError
 from abreast.optim.decay import decaying
-from abreast.optim.optimizers import OPTIMIZERS, Piece
+from abreast.optim.optimizers import Piece, slots_of
 
 BUCKET_BYTES = 16 * 2**20
 
@@ -22,10 +22,11 @@ class Exchange:
         self._worker, self._group = worker, worker.group
         self.sums = Sums(worker.model, worker.holding, self._allocate_sums)
         self.gradients = self.sums.gradients  # the part of the total that this replica updates by
-        rule = OPTIMIZERS[worker.recipe.optimizer]
-        self.slots = {slot: self._allocate_slot(self.sums.packing.size) for slot in rule.slots}
-        if (start := rule.first_slot_starts(worker.recipe)) and (self._group.leads or not self.shares_slots):
-            self.slots[rule.slots[0]].fill_(start)
+        starts = slots_of(worker.recipe)
+        self.slots = {slot: self._allocate_slot(self.sums.packing.size) for slot in starts}
+        for slot, start in starts.items():
+            if start and (self._group.leads or not self.shares_slots):
+                self.slots[slot].fill_(start)
         self.decaying = {
             name: worker.holding.own(p) for name, p in decaying(worker.model, worker.recipe).items()
         }

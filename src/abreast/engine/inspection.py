@@ -2,6 +2,7 @@
 
 import torch
 
+from abreast.engine.mps import apple_gpus
 from abreast.hardware.machine import Gpu
 from abreast.hardware.nvml import live_cards
 
@@ -9,7 +10,7 @@ from abreast.hardware.nvml import live_cards
 def find_gpus() -> tuple[Gpu, ...]:
     """Reading properties makes no context, so a card that stays idle is not touched."""
     if not torch.cuda.is_available():
-        return ()
+        return apple_gpus()
     cards = {(card.uuid or "").removeprefix("GPU-"): card for card in live_cards()}
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return tuple(

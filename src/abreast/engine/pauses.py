@@ -16,6 +16,8 @@ from abreast.events import Note, Saved, Scored
 from abreast.ledger import Stopwatch
 from abreast.models.weights import Tensors, filed_under, host_copy, save_weights
 from abreast.runs.folder import WEIGHTS
+from abreast.runs.point import write_point
+from abreast.tasks.tag import fitted_point
 
 MOST_SCORINGS = 10
 LONG_SCORING_BATCHES = 30
@@ -106,8 +108,8 @@ class Pauses:
             if failure := self.close():
                 raise RunError(f"{failure} The earlier checkpoints are whole.")
 
-    def finish(self, done: int) -> Scored | None:
-        """Saved first, so that nothing that goes wrong in scoring can cost the weights."""
+    def finish(self, done: int) -> tuple[Scored | None, Scored | None]:
+        """The scores on validation and on test. Saved first, so that no fault in those can cost the weights."""
         holding = self._worker.holding
         with self._watch.account("last_save"):
             self._save(Saved(done))
@@ -122,14 +124,18 @@ class Pauses:
                 scored = None
             with self._watch.account("last_eval"):
                 scored = scored or self._scorer.score(done)
+                point = fitted_point(scored.metrics) if scored and self._worker.recipe.task == "tag" else None
+                test = self._worker.dataset.scoring_test(point)
+                tested = Scorer(self._worker, test).score(done) if len(test.val.array) else None
             with self._watch.account("last_save"):
                 self.close()
                 weights = holding.stream(holding.weights())
                 if self._run:
+                    write_point(self._run, point)
                     save_weights(weights, self._run / WEIGHTS)
                 weights.drain()
                 self._worker.group.meet()
-        return scored
+        return scored, tested
 
     def close(self) -> str:
         return self._saver.finish() if self._saver else ""

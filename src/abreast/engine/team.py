@@ -37,6 +37,7 @@ _DEFAULTS = {
     # Huge pages for the heap: far fewer faults and TLB misses. glibc reads this only when a process starts.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # or each survivor of a fault prints a stack of its own
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # what Apple's GPU has no kernel for runs on the CPU
 }
 
 

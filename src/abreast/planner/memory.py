@@ -9,11 +9,10 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import time
-from pathlib import Path
 from typing import Any
 
 from abreast import __version__
-from abreast.data.user_code import is_reference
+from abreast.data.user_code import is_reference, source_of
 from abreast.errors import InputError
 from abreast.hardware.cache_folder import cache_folder
 from abreast.plan import PIN_SETTINGS
@@ -76,7 +75,7 @@ class Memory:
 
 def _key(draft: Draft) -> str:
     recipe, machine = draft.recipe, draft.machine
-    source = Path(recipe.model.rpartition(":")[0]).read_bytes() if is_reference(recipe.model) else b""
+    source = source_of(recipe.model) if is_reference(recipe.model) else b""
     facts = (
         (__version__, importlib.metadata.version("torch")),
         (machine.processor, machine.cores, machine.usable_cores, [gpu.name for gpu in machine.gpus]),

@@ -20,6 +20,7 @@ from abreast.recipe import KEPT, Recipe
 from abreast.runs.checkpoints import checkpoints, newest_sound
 from abreast.runs.claim import unwritable
 from abreast.runs.files import replacing
+from abreast.runs.point import read_point
 from abreast.runs.recipe_file import read_choices, recipe_text
 from abreast.runs.records import read_record, write_record
 
@@ -75,7 +76,8 @@ class Run:
 
     @property
     def outputs(self) -> Outputs:
-        return Outputs(self.header.classes, self.header.quantities)
+        point = read_point(self.path, self.header.classes) if (self.path / WEIGHTS).is_file() else None
+        return Outputs(self.header.classes, self.header.quantities, point)
 
     def plan(self) -> PlanRecord:
         return read_record(self.path / "plan.json", PlanRecord)

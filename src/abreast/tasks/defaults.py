@@ -133,6 +133,10 @@ def with_balance(choices: Choices, classes: Sequence[str], counts: Ints, tell: L
     return choices
 
 
+def decay_period(steps: int) -> int:
+    return math.ceil(steps / 3)
+
+
 def rate_growth(optimizer: str, batch_growth: float) -> float:
     """Plain gradient descent scales with the batch, and the adaptive rules with its root."""
     return batch_growth if _rule_like(optimizer) == "sgd" else math.sqrt(batch_growth)
@@ -174,7 +178,7 @@ def _set_length(c: Choices, data: DataFacts, epochs: int) -> None:
         epochs, fewest = 2 * epochs, steps_in(30, min(data.train_images, 160), c["batch_size"])
     c.setdefault("steps", max(fewest, steps_in(epochs, data.train_images, c["batch_size"])))
     c.setdefault("warmup_steps", c["steps"] // 20)
-    c.setdefault("decay_steps", math.ceil(c["steps"] / 3))
+    c.setdefault("decay_steps", decay_period(c["steps"]))
 
 
 def _batch_size(task: str, images: int, small: bool) -> int:
