@@ -1,12 +1,17 @@
 import os
+import socket
+import subprocess
+import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import Background, colour_folder, train
+from helpers import WARM, Background, colour_folder, train
 from listing import Listing
 
+from abreast.engine.team import replica_environment
 from abreast.hardware.machine import this_machine
 
 
@@ -31,6 +36,25 @@ def private_cache(tmp_path_factory):
         patch.setenv("ABREAST_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # the tests start Python a thousand times
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nursery(private_cache):
+    if sys.platform != "linux" or torch.cuda.is_available():
+        yield
+        return
+    warm = Path(__file__).with_name("warm")
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/nursery")
+        listener.listen()
+        command = [sys.executable, "-P", warm / "nursery.py", str(listener.fileno())]
+        process = subprocess.Popen(command, pass_fds=[listener.fileno()], env=replica_environment())
+        listener.close()
+        paths = filter(None, (str(warm), os.environ.get("PYTHONPATH")))
+        WARM.update(ABREAST_NURSERY=f"{folder}/nursery", PYTHONPATH=os.pathsep.join(paths))
+        yield
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture(autouse=True)

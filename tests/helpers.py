@@ -19,7 +19,13 @@ COMMAND = [sys.executable, "-m", "abreast"]
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
+# What makes a command's replicas start from the nursery, once there is one.
+WARM = {}
+
+
 def abreast(*arguments, env=None, status=0, **options):
+    """A command with an environment or limits of its own starts its replicas cold. `env={}` asks for that."""
+    env = WARM if env is None and not options else env
     result = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         env=os.environ | {name: str(value) for name, value in (env or {}).items()},

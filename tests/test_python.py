@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Background, answer, checkpoint_steps, events, model_bytes, refusal, weights
+from helpers import WARM, Background, answer, checkpoint_steps, events, model_bytes, refusal, weights
 from jupyter_client.manager import start_new_kernel
 from PIL import Image
 from torch import nn
@@ -20,6 +21,15 @@ from abreast.data.draws import samples_at
 PLAIN = {"image_size": 8, "mean": 0, "std": 1, "centre": 1, "augment": "none", "flip": False, "tune": False}
 PLAIN |= {"devices": "cpu", "batch_size": 10, "slice_size": 4}
 FLAT = {"schedule": "constant", "warmup_steps": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm_replicas():
+    with pytest.MonkeyPatch.context() as patch:
+        if WARM:
+            patch.setenv("ABREAST_NURSERY", WARM["ABREAST_NURSERY"])
+            patch.syspath_prepend(Path(__file__).with_name("warm"))
+        yield
 
 
 def patches(count, seed):
@@ -99,7 +109,6 @@ def test_own_objects_on_two_replicas_train_as_a_plain_loop_does(own):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    # The classes are in the order of their names, or of the Dataset's own numbers.
     assert abreast.load(run).classes == ("red", "green", "blue")
     torch.testing.assert_close(weights(run), model.state_dict(), atol=1e-5, rtol=1e-4)
     assert [event.loss for event in heard if isinstance(event, abreast.Stepped)] == pytest.approx(

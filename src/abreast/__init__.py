@@ -46,4 +46,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
+    if _MODULES[name].startswith("library"):
+        importlib.import_module("abreast.errors").refuse_windows()
     return getattr(importlib.import_module(f"abreast.{_MODULES[name]}"), name)

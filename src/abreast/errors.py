@@ -1,6 +1,7 @@
 """The ways in which a command ends badly. Each carries one message, shown without a traceback."""
 
 import difflib
+import os
 from collections.abc import Iterable
 from typing import Literal
 
@@ -56,6 +57,12 @@ class StoppedError(Exception):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.status = 128 + signal
+
+
+def refuse_windows() -> None:
+    """Before anything imports what it lacks: file locks and process groups."""
+    if os.name == "nt":
+        raise InputError("Windows is not supported. Use WSL 2, in which abreast runs as on Linux.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -9,21 +9,16 @@ from collections.abc import Sequence
 from abreast import __version__
 from abreast.cli.commands import COMMANDS, command_module, parser_of
 from abreast.data.passwords import without_passwords
-from abreast.errors import InputError, RunError, StoppedError, did_you_mean
+from abreast.errors import InputError, RunError, StoppedError, did_you_mean, refuse_windows
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if os.name == "nt":  # before anything imports what it lacks: file locks and process groups
-        print(
-            "abreast: Windows is not supported. Use WSL 2, in which abreast runs as on Linux.",
-            file=sys.stderr,
-        )
-        return InputError.status
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
+        refuse_windows()
         _run(arguments)
         sys.stdout.flush()
     except (InputError, RunError, StoppedError) as error:

@@ -29,6 +29,11 @@ def is_at_hand(reference: str) -> bool:
     return not is_given(reference) or reference.removeprefix(GIVEN) in HELD
 
 
+def may_be_renderer(text: str) -> bool:
+    packed = HELD.get(text.removeprefix(GIVEN)) if is_given(text) else None
+    return is_reference(text) and not (packed and packed.is_dataset)
+
+
 def absolute_reference(reference: str) -> str:
     file, _, name = reference.rpartition(":")
     return reference if is_given(reference) else f"{Path(file).expanduser().resolve()}:{name}"
@@ -45,7 +50,7 @@ def find_function(reference: str) -> Callable[..., Any]:
 def source_of(reference: str) -> bytes:
     """What changes when the code does."""
     file, _, name = reference.rpartition(":")
-    return HELD[name].array.tobytes() if is_given(reference) else Path(file).read_bytes()
+    return HELD[name].pickle.array.tobytes() if is_given(reference) else Path(file).read_bytes()
 
 
 def not_given(role: str) -> InputError:

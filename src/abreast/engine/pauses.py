@@ -109,7 +109,7 @@ class Pauses:
                 raise RunError(f"{failure} The earlier checkpoints are whole.")
 
     def finish(self, done: int) -> tuple[Scored | None, Scored | None]:
-        """The scores on validation and on test. Saved first, so that no fault in those can cost the weights."""
+        """The scores on validation and on test. Saved first, so that scoring cannot cost the weights."""
         holding = self._worker.holding
         with self._watch.account("last_save"):
             self._save(Saved(done))

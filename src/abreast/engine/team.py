@@ -41,6 +41,10 @@ _DEFAULTS = {
 }
 
 
+def replica_environment() -> dict[str, str]:
+    return {**_DEFAULTS, **os.environ, **ONE_THREAD}
+
+
 class Team:
     def __init__(self, size: int, pins: Pins = _UNPINNED) -> None:
         self._pins = pins
@@ -72,7 +76,7 @@ class Team:
         while len(self._replicas) > size:
             self._replicas.pop().end()
         while len(self._replicas) < size:
-            environment = {**_DEFAULTS, **os.environ, **ONE_THREAD, **self._environment}
+            environment = replica_environment() | self._environment
             self._replicas.append(
                 Child("abreast.engine.replica", len(self._replicas), self._inbox, environment)
             )

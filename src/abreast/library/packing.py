@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from abreast.errors import InputError
-from abreast.hardware.parcel import Parcel
+from abreast.hardware.parcel import Packed, Parcel
 from abreast.hardware.shared_memory import SharedArray
 from abreast.recipe import CODE_SETTINGS
 from abreast.settings import CALL, GIVEN, Setting, read_all
@@ -48,7 +48,7 @@ def bare_copy(model: nn.Module) -> nn.Module:
     return model
 
 
-def _packed(role: str, value: Any) -> SharedArray:
+def _packed(role: str, value: Any) -> Packed:
     for kind, remedy in _NOT_TAKEN.items():
         if isinstance(value, kind):
             raise InputError(f"`{role}` cannot be a {type(value).__name__}. {remedy}")
@@ -61,7 +61,7 @@ def _packed(role: str, value: Any) -> SharedArray:
             value = bare_copy(value)
         if is_data or (role == "model" and isinstance(value, nn.Module)):
             value = functools.partial(_itself, value)  # as in a file, a function gives it
-        return SharedArray.of(np.frombuffer(cloudpickle.dumps(value), np.uint8))
+        return Packed(SharedArray.of(np.frombuffer(cloudpickle.dumps(value), np.uint8)), is_data)
     except Exception as error:
         raise InputError(
             f"`{role}` cannot be copied to the replicas ({type(error).__name__}: {error}). Open files, "

@@ -40,7 +40,7 @@ class Classify(Task):
         )
         mean = self._class_weights[self._dataset.targets.array[train[samples]]].mean()
         if not self._weights:
-            weights = torch.from_numpy(self._class_weights).to(device, _widest(device))
+            weights = torch.from_numpy(self._class_weights).to(device)
             self._weights = weights, weights.clone()
         torch.div(self._weights[0], mean, out=self._weights[1])  # in place, where a CUDA graph will look
 
@@ -104,10 +104,6 @@ class Classify(Task):
     @functools.cached_property
     def _class_weights(self) -> Floats:
         return class_weights(self._dataset.class_counts)
-
-
-def _widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def mix(images: Tensor, mixup: float, cutmix: float, rng: random.Random) -> tuple[Tensor, float]:

@@ -19,7 +19,7 @@ from abreast.data.live.ring import Cost, Frame, Ring
 from abreast.data.live.studio import Studio
 from abreast.data.live.supply import Supply, Timetable
 from abreast.data.sources.frames import Opening, Still, keep_frames, opening_of, stills_of
-from abreast.data.user_code import absolute_reference, is_reference
+from abreast.data.user_code import absolute_reference, may_be_renderer
 from abreast.errors import InputError
 from abreast.events import Listener, Working
 from abreast.hardware.machine import Gpu, this_machine
@@ -47,7 +47,7 @@ def with_frames(
 ) -> Selection:
     """If the data is a renderer: the selection with its opening, and the studio ready to go on from that."""
     opened = desks.Opened(desks.DATASET, False)
-    if is_reference(selection.data) and not Path(selection.data).exists():
+    if may_be_renderer(selection.data) and not Path(selection.data).exists():
         opened = studio.open(absolute_reference(selection.data), seed, gpus, tell, to_score=to_score)
     if selection.frames and opened.form != (was := opening_of(Path(selection.frames)).form):
         raise InputError(f"{selection.data} is not the renderer, a {was} one, that drew {selection.frames}.")
@@ -113,7 +113,7 @@ def _rounded(target: bytes) -> object:
 
 def _drawn_apart(selection: Selection, studio: Studio, gpus: Sequence[Gpu], tell: Listener) -> list[Still]:
     """The frames of `--val`, if that is a renderer too."""
-    if not is_reference(selection.val):
+    if not may_be_renderer(selection.val):
         return []
     with contextlib.closing(Studio(studio.pins)) as other:
         opened = other.open(absolute_reference(selection.val), 0, gpus, tell, to_score=True)
