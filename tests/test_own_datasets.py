@@ -2,13 +2,23 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import train
+import torch
+from helpers import model_bytes, train
 from listing import Listing
+from recipes import recipe
 
+from abreast.data.cache import Demand, share_cache
+from abreast.data.draws import Purpose, generator_seeds
+from abreast.data.implied import with_own_code
+from abreast.data.loader import Loader
+from abreast.data.user_dataset import sample_at
 from abreast.errors import InputError
+from abreast.runs.folder import open_run
 
 OWN = Path(__file__).with_name("own_datasets.py")
+SAMPLES = np.arange(60)
 
 
 @pytest.fixture(autouse=True)
@@ -16,9 +26,78 @@ def images(colours, monkeypatch):
     monkeypatch.setenv("IMAGES", str(colours))
 
 
-@pytest.mark.parametrize("name", ["pair", "tensors", "image_folders"])
+def load(name, **choices):
+    """With the recipe that `train` would make, and what it would say."""
+    dataset, said = Listing(f"{OWN}:{name}", holdout=0).dataset, []
+    made = recipe(**with_own_code(choices, dataset, said.append))
+    cache = share_cache(len(dataset.index), Demand(0, ""), 10**9, print, Path())
+    return Loader(dataset, made, cache, print), made, " ".join(note.text for note in said)
+
+
+def seen(loader, view=0, samples=SAMPLES):
+    return loader.augmented(samples, np.full_like(samples, view)).pixels
+
+
+@pytest.mark.parametrize("name", ["pair", "tensors", "image_folders", "dicts"])
 def test_it_gives_what_the_folder_gives(clean, name):
     assert Listing(f"{OWN}:{name}").sides == clean
+
+
+@pytest.mark.parametrize("name", ["normalised", "randomised", "grey"])
+def test_the_model_gets_the_tensors_that_the_dataset_gives(name):
+    loader, made, _ = load(name, preset="none")
+    seeds = (generator_seeds(Purpose.DATASET, made.seed, 0, n) for n in SAMPLES)
+    given = torch.stack([sample_at(f"{OWN}:{name}#", n, own).image for n, own in enumerate(seeds)])
+    inputs = (seen(loader) / 255 - torch.tensor(made.mean)) / torch.tensor(made.std)
+    torch.testing.assert_close(inputs.permute(0, 3, 1, 2), given.expand(-1, 3, -1, -1))
+
+
+def test_random_transforms_stay_random_and_get_no_more_on_top():
+    loader, made, _ = load("tutorial", freeze="backbone")
+    assert (made.augment, made.flip, made.views, made.can_be_resident) == ("none", False, 0, False)
+    first = seen(loader)
+    assert seen(loader, samples=SAMPLES[::-1]).flip(0).equal(first)
+    assert (seen(loader, view=1) != first).flatten(1).any(1).all()
+    assert not seen(load("tutorial", seed=1)[0]).equal(first)
+    assert Path("pixels").stat().st_size == 0
+    assert load("tutorial", preset="light")[1].flip
+
+
+def test_a_dataset_without_them_is_cached_and_augmented():
+    loader, made, _ = load("normalised")
+    assert (made.random_dataset, made.augment, made.can_be_resident) == (False, "shift", True)
+    assert not seen(loader).equal(seen(loader, view=1))
+    assert loader.meter.read().reads == len(SAMPLES)
+
+
+def test_randomness_that_hides_is_never_frozen():
+    assert load("seldom_random")[1].random_dataset
+    _, made, said = load("privately_random")
+    assert made.random_dataset
+    assert "cannot be replayed" in said
+    with pytest.raises(InputError, match=r"Sample 41 .* Add --random-dataset"):
+        seen(load("random_in_one_sample")[0])
+    loader = load("random_in_one_sample", random_dataset=True)[0]
+    assert (seen(loader) != seen(loader, view=1)).flatten(1).any(1).nonzero().tolist() == [[41]]
+
+
+def test_a_holdout_from_a_random_dataset_is_scored_alike_each_time_and_remarked_on():
+    dataset, said = Listing(f"{OWN}:randomised").dataset, []
+    made = recipe(**with_own_code({}, dataset, said.append))
+    assert torch.equal(
+        *(Loader(dataset, made, None, print).plain(dataset.val.array).pixels for _ in range(2))
+    )
+    assert "validation images pass through random transforms" in said[0].text
+
+
+def test_the_tutorials_dataset_learns_and_replays_on_other_replicas_and_threads():
+    flags = f"--model smallnet --steps 30 --batch-size 16 --slice-size 8 --lr .01 --transform {OWN}:slowly"
+    result = train(f"{OWN}:tutorial", "one", f"{flags} --exact --replicas 1 --loader-threads 0")
+    train(f"{OWN}:tutorial", "two", "--recipe one/recipe.toml --exact --replicas 2 --loader-threads 2")
+    assert result["metrics"]["top1"] == 1
+    assert model_bytes("one") == model_bytes("two")
+    stored = open_run(Path("one")).recipe
+    assert (stored.random_dataset, stored.image_size, stored.mean) == (True, (24, 24), (0.5, 0.4, 0.3))
 
 
 def test_all_replicas_see_one_random_split():
@@ -40,8 +119,9 @@ def test_a_long_scan_is_no_stall():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("normalised", "Leave out Normalize"),
-        ("randomised", "random transforms"),
+        ("normalised_by_hand", "no Normalize accounts for that"),
+        ("normalised_in_part", "not all normalised alike"),
+        ("moving_targets", "change with its random transforms"),
         ("endless", "has a length and can be indexed"),
         ("as_tensor", "failed: TypeError"),
         ("absent", "no function named 'absent'"),

@@ -163,6 +163,8 @@ def test_training_scoring_and_predicting_see_one_checkerboard():
         {"augment": "shift", "image_size": (16, 24)},
         {"augment": "crop", "image_size": (32, 48), "interpolation": "bilinear"},
         {"augment": "crop", "image_size": (64, 64), "interpolation": "bicubic", "min_crop": 0.08},
+        {"fit": "pad", "vflip": True, "turns": True},
+        {"fit": "squash", "image_size": (16, 24), "rotate": 40.0},
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -180,7 +182,8 @@ def test_augmenting_on_the_device_gives_the_loaders_pixels(photos, choices, devi
         # Sums in fp32 are exact until an image is shrunk so far that its weights have over 16 binary places.
         differences = (ours.cpu().int() - theirs.pixels).abs()
         assert differences.max() <= 1
-        assert differences.count_nonzero() <= differences.numel() * 1e-4 * (choices["augment"] == "crop")
+        rounds = choices.get("augment") == "crop" or ("rotate" in choices and device == "cuda")
+        assert differences.count_nonzero() <= differences.numel() * 1e-4 * rounds
 
 
 def test_a_run_from_resident_images_is_the_same_run(colours):

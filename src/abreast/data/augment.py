@@ -36,7 +36,7 @@ def _resized(pixels: Pixels, size: Size, interpolation: str) -> torch.Tensor:
 
 
 def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
-    """The unaugmented image: its middle, at the model's size."""
+    """The unaugmented image: all of it or its middle, at the model's size."""
     height, width = pixels.shape[:2]
     if recipe.fit == "keep":
         return np.ascontiguousarray(
@@ -44,6 +44,8 @@ def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
         )
     if (height, width) == recipe.image_size and recipe.centre == 1:
         return pixels
+    if recipe.fit == "pad":
+        return _letterboxed(pixels, recipe)
     scales = [side / wanted for side, wanted in zip((height, width), recipe.image_size, strict=True)]
     if recipe.fit == "crop":
         scales = [min(scales)] * 2
@@ -53,6 +55,17 @@ def fit(pixels: Pixels, recipe: Recipe) -> Pixels:
     top, left = (height - rows) // 2, (width - columns) // 2
     middle = pixels[top : top + rows, left : left + columns]
     return np.ascontiguousarray(resize(middle, recipe.image_size, recipe.interpolation).numpy())
+
+
+def _letterboxed(pixels: Pixels, recipe: Recipe) -> Pixels:
+    sides, size = np.array(pixels.shape[:2]), np.array(recipe.image_size)
+    rows, columns = np.rint(sides / (sides / size).max()).astype(np.int64).clip(min=1).tolist()
+    top, left = (size - (rows, columns)) // 2
+    frame = np.full((*size, 3), recipe.blank, np.uint8)
+    frame[top : top + rows, left : left + columns] = resize(
+        pixels, (rows, columns), recipe.interpolation
+    ).numpy()
+    return frame
 
 
 def crop_boxes(sizes: Ints, draws: Floats, recipe: Recipe, aspect: float | None = None) -> Ints:

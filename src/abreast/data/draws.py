@@ -20,6 +20,9 @@ class Purpose(enum.IntEnum):
     HOLDOUT = 5
     JITTER = 6
     GROUP = 7
+    TURN = 8
+    DATASET = 9
+    TRANSFORM = 10
 
 
 def hashes(purpose: Purpose, *keys: ArrayLike) -> NDArray[np.uint64]:
@@ -39,6 +42,12 @@ def uniforms(purpose: Purpose, *keys: ArrayLike) -> Floats:
 
 def slice_seed(seed: int, step: int, slice_number: int) -> int:
     return int(hashes(Purpose.SLICE, seed, step, slice_number)[0] >> np.uint64(32))
+
+
+def generator_seeds(purpose: Purpose, *keys: int) -> list[int]:
+    """One for each of the global generators."""
+    seeds: list[int] = (hashes(purpose, *keys, np.arange(3)) >> np.uint64(32)).tolist()
+    return seeds
 
 
 def samples_at(seed: int, size: int, start: int, stop: int) -> tuple[Ints, Ints]:

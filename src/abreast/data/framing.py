@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from abreast.data import augment
 from abreast.data.decode import Pixels
@@ -21,21 +22,25 @@ NO_BOX = -1  # the class of the lines that pad a slice's boxes to one length
 
 
 def framed(
-    images: Sequence[Pixels], boxes: Sequence[Floats], draws: Floats, recipe: Recipe
+    images: Sequence[Pixels],
+    boxes: Sequence[Floats],
+    draws: Floats,
+    upside_down: NDArray[np.bool_],
+    recipe: Recipe,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Boxes come as fractions of their image's sides, and go in the pixels of the padded slice."""
     sizes = [shown_size(image.shape[0], image.shape[1], recipe) for image in images]
     batch = torch.empty((len(images), *np.max(sizes, axis=0).tolist(), 3), dtype=torch.uint8)
-    # The mean colour is zero to the model, like the padding of its convolutions.
-    batch.flatten(2)[:] = torch.tensor(
-        [min(255, max(0, round(255 * m))) for m in recipe.mean] * batch.shape[2]
-    )
+    batch.flatten(2)[:] = torch.tensor(recipe.blank * batch.shape[2])
     targets = np.full((len(images), max(map(len, boxes)), 6), float(NO_BOX))
     for number, (image, size, mirror) in enumerate(
         zip(images, sizes, augment.mirrored(draws, recipe), strict=True)
     ):
         window = _window(image.shape[:2], size, draws[number : number + 1], recipe)
-        moved = _paste(image, boxes[number], window, batch[number, : size[0], : size[1]], mirror, recipe)
+        out = batch[number, : size[0], : size[1]]
+        moved = _paste(image, boxes[number], window, out, mirror, recipe)
+        if upside_down[number]:
+            out[:], moved[:, [1, 3]] = out.flip(0), size[0] - moved[:, [3, 1]]
         targets[number, : len(moved)] = moved
     return batch, torch.from_numpy(targets)
 

@@ -11,17 +11,19 @@ import simplejpeg
 import torch
 from numpy.typing import NDArray
 
-from abreast.data import augment, slim_preprocessing
+from abreast.data import augment, slim_preprocessing, turning
 from abreast.data.cache import CacheShare, ImageCache
 from abreast.data.dataset import Dataset
 from abreast.data.decode import Pixels, UnreadableError, decode
-from abreast.data.draws import Floats, Ints, Purpose, samples_at, uniforms
+from abreast.data.draws import Floats, Ints, Purpose, generator_seeds, samples_at, uniforms
 from abreast.data.framing import framed
+from abreast.data.item import Packing
 from abreast.data.meter import Meter
 from abreast.data.resolution import least_side
 from abreast.data.shapes import grouped_samples, shown_sizes
 from abreast.data.slim_preprocessing import preprocessed
-from abreast.data.user_dataset import dataset_at
+from abreast.data.user_dataset import image_at, scale_of
+from abreast.data.user_transform import Transform
 from abreast.errors import InputError
 from abreast.events import Listener, Problem
 from abreast.ledger import Loading
@@ -56,7 +58,7 @@ class Loader:
     ) -> None:
         """`beat` is called after each image that had to be read."""
         for file in dataset.index.datasets:
-            dataset_at(file)  # now, because making it resets the random generators
+            scale_of(file)  # which makes the Dataset: once, and not in each loader thread
         self.dataset = dataset
         self._recipe, self._tell, self._beat = recipe, tell, beat
         self.meter = Meter()
@@ -64,8 +66,9 @@ class Loader:
         self._cache = None
         with contextlib.suppress(OSError):
             self._cache = cache and ImageCache(cache)
-        fitting = (recipe.image_size, recipe.fit, recipe.centre, recipe.interpolation)
-        self._sides = {fitted: least_side(recipe, cropped=not fitted) for fitted in (False, True)}
+        padding = recipe.blank * (recipe.fit == "pad")
+        fitting = (recipe.image_size, recipe.fit, recipe.centre, recipe.interpolation, *padding)
+        self._sides = {fitted: least_side(recipe, fitted=fitted) for fitted in (False, True)}
         self._methods = {
             fitted: repr((_DECODERS, side, fitted and fitting)).encode()
             for fitted, side in self._sides.items()
@@ -104,10 +107,15 @@ class Loader:
         with self.meter.batch():
             recipe, draws = self._recipe, self.draws(samples, views)
             images, found, rows = self._samples(samples, views)
+            turns = self.turning_draws(samples, views)
+            if recipe.transform:
+                images = list(map(self._transformed, images, samples.tolist(), views.tolist()))
             if recipe.task == "detect":
-                pixels, targets = framed(list(images), list(found), draws, recipe)
+                upside_down = turning.upside_down(turns, recipe)
+                pixels, targets = framed(list(images), list(found), draws, upside_down, recipe)
             else:
-                pixels, targets = self._moved(images, draws), torch.from_numpy(np.asarray(found))
+                pixels = turning.turned(self._moved(images, draws), turns, recipe)
+                targets = torch.from_numpy(np.asarray(found))
             if recipe.jitter:
                 pixels = augment.jittered(pixels, self.jitter_factors(samples, views))
             return Batch(pixels, targets, rows)
@@ -117,21 +125,24 @@ class Loader:
         count = slim_preprocessing.DRAWS if recipe.has_preprocessing else augment.DRAWS[recipe.augment]
         return self._draws(Purpose.AUGMENT, count, samples, views)
 
+    def turning_draws(self, samples: Ints, views: Ints) -> Floats:
+        return self._draws(Purpose.TURN, turning.DRAWS, samples, views)
+
     def jitter_factors(self, samples: Ints, views: Ints) -> torch.Tensor:
         return augment.jitter_factors(
             self._draws(Purpose.JITTER, augment.JITTER_DRAWS, samples, views), self._recipe
         )
 
-    def training_image(self, row: int) -> Pixels | None:
-        """As augmentation finds it. None if it is damaged."""
-        return self._image(row, fitted=not self._recipe.crops)
+    def training_image(self, row: int, view: int = 0) -> Pixels | None:
+        """As augmentation finds it. None if it is damaged. Only a random Dataset's depends on the view."""
+        return self._image(row, self._recipe.fits_first, view)
 
     def stand_in(self, row: int, view: int) -> tuple[int, Pixels]:
         """Another image for a damaged one. The batch keeps its size, so no other replica needs to know."""
         train = self.dataset.train.array
         lots = uniforms(Purpose.STAND_IN, self._recipe.seed, view, row, np.arange(_STAND_IN_TRIES))
         for other in train[(lots * len(train)).astype(np.int64)].tolist():
-            if (image := self.training_image(other)) is not None:
+            if (image := self.training_image(other, view)) is not None:
                 return other, image
         raise InputError(
             f"{_STAND_IN_TRIES} training images in a row cannot be read, among them "
@@ -157,8 +168,18 @@ class Loader:
     def _shown(self) -> Ints:
         return shown_sizes(self.dataset.index.sizes[self.dataset.train.array], self._recipe)
 
+    @functools.cached_property
+    def _transform(self) -> Transform:
+        """Not before it is needed: a model must score and predict when the function is long gone."""
+        return Transform(self._recipe.transform)
+
     def _draws(self, purpose: Purpose, count: int, samples: Ints, views: Ints) -> Floats:
         return uniforms(purpose, self._recipe.seed, views[:, None], samples[:, None], np.arange(count))
+
+    def _transformed(self, image: Pixels, sample: int, view: int) -> Pixels:
+        recipe = self._recipe
+        image = self._transform(image, generator_seeds(Purpose.TRANSFORM, recipe.seed, view, sample))
+        return image if recipe.crops else augment.fit(image, recipe)
 
     def _moved(self, images: Sequence[Pixels] | Pixels, draws: Floats) -> torch.Tensor:
         recipe = self._recipe
@@ -171,7 +192,7 @@ class Loader:
     def _samples(self, samples: Ints, views: Ints) -> Samples:
         dataset = self.dataset
         rows = dataset.train.array[samples]
-        whole = None if self._recipe.crops else self._cached_whole(rows)
+        whole = self._cached_whole(rows) if self._recipe.fits_first else None
         images = self._sound_images(rows, views) if whole is None else whole
         if self._recipe.task != "detect":
             return Samples(images, dataset.targets.array[rows], rows)
@@ -187,15 +208,18 @@ class Loader:
         """Where another image stands in, `rows` is changed to say which."""
         images = []
         for place, row in enumerate(rows.tolist()):
-            if (image := self.training_image(row)) is None:
+            if (image := self.training_image(row, views[place])) is None:
                 rows[place], image = self.stand_in(row, views[place])
             images.append(image)
         return images
 
-    def _image(self, row: int, fitted: bool) -> Pixels | None:
-        if self._cache and (pixels := self._cache.get(row)) is not None:
+    def _image(self, row: int, fitted: bool, view: int | None = None) -> Pixels | None:
+        """Without a view, it is to be scored."""
+        is_drawn = self._recipe.random_dataset and view is not None
+        cache = None if is_drawn else self._cache
+        if cache and (pixels := cache.get(row)) is not None:
             return pixels
-        if row in self._damaged:
+        if row in self._damaged and not is_drawn:  # another draw may succeed, whichever replica makes it
             return None
 
         def make() -> Pixels:
@@ -205,13 +229,19 @@ class Loader:
 
         try:
             with self.meter.stage("read"):
-                encoded = self.dataset.index.read(row)
-            return (
-                self._cache.find_or_add(row, encoded, self._methods[fitted], make) if self._cache else make()
-            )
+                encoded = self._read(row, view)
+            return cache.find_or_add(row, encoded, self._methods[fitted], make) if cache else make()
         except UnreadableError as reason:
-            self._damaged.add(row)
-            self._tell(Problem(self.dataset.index.name(row), str(reason)))
+            if row not in self._damaged:
+                self._damaged.add(row)
+                self._tell(Problem(self.dataset.index.name(row), str(reason)))
             return None
         finally:
             self._beat()
+
+    def _read(self, row: int, view: int | None) -> bytes:
+        recipe, place = self._recipe, self.dataset.index.place(row)
+        if view is None or place.packing != Packing.ASKED:
+            return self.dataset.index.read(row)
+        seeds = generator_seeds(Purpose.DATASET, recipe.seed, view, row)
+        return image_at(place, seeds, may_draw=recipe.random_dataset)

@@ -5,19 +5,18 @@ image at a time, down to the fixed-point weights of torch's uint8 resize.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.data import augment
+from abreast.data import augment, turning
 from abreast.data.decode import Pixels
 from abreast.data.draws import Ints
 from abreast.data.loader import Loader
+from abreast.data.turning import Upload
 from abreast.recipe import Recipe
-
-Upload = Callable[[Tensor], Tensor]
 
 
 class ResidentImages:
@@ -71,6 +70,7 @@ class ResidentImages:
             inside = _within(down, heights)[:, :, None] & _within(lefts[:, None] + columns, widths)[:, None]
             pixels = self._pixels[(starts[:, :, None] + columns) * inside] * inside[..., None]
         pixels = torch.where(mirror.bool()[:, None, None, None], pixels.flip(2), pixels).contiguous()
+        pixels = turning.turned(pixels, loader.turning_draws(samples, views), recipe, self._upload)
         if recipe.jitter:
             pixels = augment.jittered(pixels, self._upload(loader.jitter_factors(samples, views)))
         return pixels, self._upload(torch.from_numpy(loader.dataset.targets.array[rows]))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.data import generators
 from abreast.data.ahead import Job, Result, map_ahead
 from abreast.data.decode import Pixels
 from abreast.data.draws import Ints
@@ -137,8 +138,25 @@ def staged(
 def _ahead(
     worker: Worker, work: Callable[[Job], Result], jobs: Iterable[Job], note_fill: Gauge = None
 ) -> Generator[Result, None, None]:
-    # Left alone, each loader thread would start a team of compute threads of its own.
-    return map_ahead(work, jobs, worker.plan.loader_threads, lambda: torch.set_num_threads(1), note_fill)
+    """The user's code runs in a loader thread only while this one waits, and so never beside the model."""
+    threads = worker.plan.loader_threads
+    results = map_ahead(work, jobs, threads, _start_loader_thread, note_fill)
+    waiting = generators.lent if threads else contextlib.nullcontext
+    try:
+        while True:
+            with waiting():
+                ready = list(itertools.islice(results, 1))
+            if not ready:
+                return
+            yield ready.pop()
+    finally:
+        with waiting():  # for the threads to finish
+            results.close()
+
+
+def _start_loader_thread() -> None:
+    torch.set_num_threads(1)  # or each would start a team of compute threads of its own
+    generators.borrow_only()
 
 
 def on_device(worker: Worker, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -62,6 +62,8 @@ def _preprocessing(recipe: Recipe) -> dict[str, Any]:
         geometry = {"slim": recipe.preprocessing, "grey": recipe.grey}
     elif recipe.fit == "keep":
         geometry["multiple_of"] = GRAIN
+    elif recipe.fit == "pad":
+        geometry["fill"] = recipe.blank
     return {"size": recipe.image_size, **geometry, "mean": recipe.mean, "std": recipe.std}
 
 
@@ -84,6 +86,12 @@ def _geometry(recipe: Recipe) -> list[str]:
         return [
             f"Resize {how} until the short side is {min(height, width)} or the long side "
             f"{max(height, width)}, whichever is smaller, with each side rounded to a multiple of {GRAIN}."
+        ]
+    if recipe.fit == "pad":
+        return [
+            f"Resize {how}, keeping its shape, until it just fits into {size}.",
+            f"Put it in the middle of a frame of that size and of the colour {tuple(recipe.blank)}. An odd "
+            "row or column of that colour goes below or to the right.",
         ]
     shape = "square" if height == width else f"part that is {height} high to {width} wide"
     return [

@@ -19,6 +19,8 @@ from abreast.models.graph_files import ReadBack
 from abreast.models.weights import host_copy
 from abreast.runs.folder import Run
 
+_CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
+
 
 def check_is_timms(run: Run) -> None:
     recipe = run.recipe
@@ -45,7 +47,7 @@ def write_timm(module: Deployed, example: Tensor, description: Description, path
     config = {key: x for key, x in model.pretrained_cfg.items() if not key.startswith(("test_", "label_"))}
     model.pretrained_cfg = config | {
         "input_size": (3, *wanted["size"]),
-        "crop_mode": "squash" if wanted["fit"] == "squash" else "center",
+        "crop_mode": _CROP_MODES[wanted["fit"]],
         "crop_pct": wanted["centre"],
         **{key: wanted[key] for key in ("interpolation", "mean", "std")},
         "num_classes": len(names),

@@ -103,8 +103,8 @@ class LiveLoader(Loader):
             target = self._in_outputs(said, frame.pixels)
         except ValueError as error:
             raise InputError(f"{recipe.data}, frame {timetable.first_index + number:,}: {error}.") from None
-        pixels = reduced(frame.pixels, self._sides[not recipe.crops])
-        return pixels if recipe.crops else augment.fit(pixels, recipe), target
+        pixels = reduced(frame.pixels, self._sides[recipe.fits_first])
+        return augment.fit(pixels, recipe) if recipe.fits_first else pixels, target
 
     def _in_outputs(self, target: Target, pixels: Pixels) -> int | Floats:
         if isinstance(target, str):

@@ -7,13 +7,12 @@ from typing import Any
 
 from abreast.data.decode import UnreadableError
 from abreast.data.item import Boxes, Item, Packing, Place, Target
+from abreast.data.probing import Tried, tried_samples
 from abreast.data.sources.columns import class_names, refuse_groups, split_of
 from abreast.data.sources.reading import Reading
 from abreast.data.targets import TargetReader, plain
-from abreast.data.user_dataset import datasets, encode, sample_at, target_checksum
+from abreast.data.user_dataset import datasets, sample_at, target_checksum
 from abreast.errors import InputError
-
-_TRIES = 16
 
 
 def read_torch_dataset(reference: str, reading: Reading) -> Iterator[Item]:
@@ -22,11 +21,11 @@ def read_torch_dataset(reference: str, reading: Reading) -> Iterator[Item]:
     with contextlib.redirect_stdout(sys.stderr):
         for part, dataset in datasets(reference).items():
             file = f"{reference}#{part}"
-            names, targets = _names(dataset), _targets(dataset, _try_some(file, len(dataset)))
+            names, targets = _names(dataset), _targets(dataset, tried_samples(file))
             for position in range(len(dataset)):
                 name = f"{reference}, {part} sample {position}".replace("  ", " ")
                 try:
-                    target = sample_at(file, position)[1] if targets is None else plain(targets[position])
+                    target = sample_at(file, position).target if targets is None else plain(targets[position])
                     place = Place(file, position, 0, Packing.ASKED, target_checksum(target))
                     yield Item(name, place, _named(reader.read(target), names), split_of(part), str(position))
                 except UnreadableError as reason:
@@ -42,27 +41,13 @@ def _named(target: Target, names: dict[str, str]) -> Target:
     return names.get(target, target) if isinstance(target, str) else target
 
 
-def _try_some(file: str, count: int) -> dict[int, Any]:
-    """The targets of a few samples, each of which must come out the same twice."""
-    targets = {}
-    for position in range(0, count, count // _TRIES + 1):
-        with contextlib.suppress(UnreadableError):
-            (image, targets[position]), (again, _) = sample_at(file, position), sample_at(file, position)
-            if encode(image) != encode(again):
-                raise InputError(
-                    f"{file.rpartition('#')[0]} gives another image each time that it is asked. Leave out "
-                    "its random transforms: abreast augments by itself, in a way that can be replayed."
-                )
-    return targets
-
-
-def _targets(dataset: Any, tried: dict[int, Any]) -> Sequence[Any] | None:
+def _targets(dataset: Any, tried: dict[int, Tried]) -> Sequence[Any] | None:
     """All the targets, if the Dataset offers them without loading every image."""
     for attribute in ("targets", "labels"):
         with contextlib.suppress(AttributeError, TypeError, LookupError):
             targets: Sequence[Any] = getattr(dataset, attribute)
             if len(targets) == len(dataset) and all(
-                repr(plain(targets[n])) == repr(target) for n, target in tried.items()
+                repr(plain(targets[n])) == repr(sample.target) for n, sample in tried.items()
             ):
                 return targets
     return None

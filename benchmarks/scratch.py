@@ -1,0 +1,96 @@
+"""Is a scratch of 20 pixels learnt wherever it lies in a frame of 1,000, also where it touches an edge?"""
+
+import argparse
+import math
+import shlex
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+from running import abreast
+from torch import nn
+
+SIDE, LENGTH, WIDTH = 1000, 20, 2
+FLAGS = "--fit squash --image-size 384 --turns --batch-size 16 --steps 600 --lr 0.004"
+LEAST_RIGHT = 0.95
+
+# How many frames of each kind. "edge" and "inside" are both of the class "scratched".
+TRAINING = {"good": 300, "inside": 240, "edge": 60}
+TESTING = {"good": 200, "inside": 100, "edge": 100}
+
+
+def net(classes):
+    """It keeps each feature's strongest response. An average over the frame would drown a scratch."""
+    layers = []
+    for inputs, outputs in ((3, 8), (8, 16), (16, 32)):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, classes))
+
+
+def plate(rng):
+    """Unevenly lit and grainy, with specks of dust that are no fault."""
+    light = Image.fromarray(rng.normal(rng.uniform(90, 130), 10, (5, 5)).astype(np.float32))
+    levels = np.asarray(light.resize((SIDE, SIDE), Image.Resampling.BICUBIC)) + rng.normal(0, 6, (SIDE, SIDE))
+    image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+    for x, y in rng.integers(0, SIDE, (rng.integers(0, 8), 2)).tolist():
+        ImageDraw.Draw(image).circle((x, y), 1, image.getpixel((x, y)) + int(rng.integers(-60, 60)))
+    return image
+
+
+def scratch(image, rng, at_edge):
+    """At any angle, and 50 to 90 levels brighter than the plate."""
+    angle = rng.uniform(0, math.pi)
+    half = LENGTH / 2 * np.array([math.cos(angle), math.sin(angle)])
+    least, most = abs(half), SIDE - 1 - abs(half)
+    middle = rng.uniform(least, most)
+    if at_edge:
+        axis = rng.integers(2)
+        middle[axis] = (least, most)[rng.integers(2)][axis]
+    level = image.getpixel(tuple(middle.astype(int).tolist())) + int(rng.integers(50, 91))
+    ImageDraw.Draw(image).line([*(middle - half), *(middle + half)], level, WIDTH)
+
+
+def class_of(kind):
+    return "good" if kind == "good" else "scratched"
+
+
+def draw(folder, counts, rng):
+    for kind, count in counts.items():
+        (folder / class_of(kind)).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            image = plate(rng)
+            if kind != "good":
+                scratch(image, rng, kind == "edge")
+            image.save(folder / class_of(kind) / f"{kind}-{number}.jpg", quality=90)
+
+
+def shares_right(folder, flags):
+    """By kind, on frames that have had no part in the training or its scoring."""
+    with tempfile.TemporaryDirectory() as work:
+        model = f"--model={Path(__file__).resolve()}:net"
+        trained = abreast("train", folder / "fit", "--run=run", model, *shlex.split(flags), folder=work)
+        answers = abreast("predict", "run", folder / "unseen", folder=work)
+    print(f"{flags}: {trained['seconds']:.0f} s")
+    right = dict.fromkeys(TESTING, 0)
+    for answer in answers:
+        kind = Path(answer["path"]).name.partition("-")[0]
+        right[kind] += answer["label"] == class_of(kind)
+    for kind, count in TESTING.items():
+        print(f"  {kind}: {right[kind]} of {count} right")
+    return [right[kind] / count for kind, count in TESTING.items()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--flags", default=FLAGS, help="of abreast train, in place of the documented ones")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, rng = Path(name), np.random.default_rng(0)
+        draw(folder / "fit", TRAINING, rng)
+        draw(folder / "unseen", TESTING, rng)
+        return 0 if min(shares_right(folder, args.flags)) >= LEAST_RIGHT else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,65 @@
+"""The global generators of Python, NumPy and torch, which the user's code shares with the model.
+
+They belong to the thread that trains, which lends them to its loader threads only while it waits for them.
+Whoever has them seeds them for one sample, and puts them back as they were.
+"""
+
+import contextlib
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+Seeds = Sequence[int]  # for Python, NumPy and torch; from one seed the last two would draw the same bits
+
+_loan = threading.Semaphore(0)
+_among_equals = threading.RLock()  # where no thread trains; the user's code is not written for threads
+_thread = threading.local()
+
+
+def borrow_only() -> None:
+    """From now on, the calling thread gets the generators only while they are `lent`."""
+    _thread.turn = _loan
+
+
+@contextlib.contextmanager
+def lent() -> Iterator[None]:
+    _loan.release()
+    try:
+        yield
+    finally:
+        _loan.acquire()
+
+
+@contextlib.contextmanager
+def seeded(seeds: Seeds) -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether anything has been drawn since."""
+    with getattr(_thread, "turn", _among_equals):
+        torch = sys.modules.get("torch")  # a launcher has it only if the user's code does
+        before = _states(torch)
+        random.seed(seeds[0])
+        np.random.seed(seeds[1])
+        if torch:
+            torch.default_generator.manual_seed(seeds[2])
+        start = _states(torch)
+        try:
+            yield lambda: not _are_same(start, _states(torch))
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+            if torch:
+                torch.default_generator.set_state(before[2])
+
+
+def _states(torch: Any) -> tuple[Any, Any, Any]:
+    return random.getstate(), np.random.get_state(), torch and torch.default_generator.get_state()
+
+
+def _are_same(first: tuple[Any, Any, Any], second: tuple[Any, Any, Any]) -> bool:
+    def comparable(python: Any, numpy: Any, torch: Any) -> tuple[Any, ...]:
+        return python, numpy[1].tobytes(), numpy[2:], torch is None or torch.numpy().tobytes()
+
+    return comparable(*first) == comparable(*second)

@@ -1,0 +1,231 @@
+"""What the model sees: presets, whole frames, turns, and the user's own function."""
+
+import dataclasses
+import random
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import save_image
+from listing import Listing
+from PIL import Image
+from recipes import recipe
+
+from abreast.data import augment, turning
+from abreast.data.cache import Demand, share_cache
+from abreast.data.implied import with_own_code
+from abreast.data.loader import Loader
+from abreast.data.survey import DataFacts
+from abreast.engine import feed
+from abreast.errors import InputError
+from abreast.models import description
+from abreast.models.facts import ModelFacts
+from abreast.models.slim.table import SLIM_MODELS
+from abreast.recipe import Recipe, override
+from abreast.runs.recipe_file import read_choices, recipe_text
+from abreast.tasks.defaults import with_defaults
+
+OWN = Path(__file__).with_name("own_datasets.py")
+SAMPLES = np.arange(12)
+LARGE = {"image_size": (96, 96)}
+BOXES = {"task": "detect", "fit": "keep", "centre": 1.0}
+
+
+@pytest.fixture
+def noise():
+    rng = np.random.default_rng(0)
+    for number in SAMPLES:
+        save_image(f"data/{number % 2}/{number:02}.png", rng.integers(0, 256, (200, 240, 3)))
+
+
+def load(made, cached=False):
+    dataset = Listing("data", holdout=0).dataset
+    cache = share_cache(len(dataset.index), Demand(0, ""), 10**9, print, Path()) if cached else None
+    return Loader(dataset, made, cache, print)
+
+
+def seen(loader, view=0, samples=SAMPLES):
+    return loader.augmented(samples, np.full_like(samples, view)).pixels
+
+
+def recipe_for(customs, **choices):
+    given = {"data": "data", "model": "net", "holdout": 0.0, "slice_size": 1} | choices
+    model = ModelFacts(customs | LARGE, False, 1, 1, False, False, True)
+    return Recipe(**with_defaults(given, DataFacts(100, 0, 300), model))
+
+
+def test_each_preset_changes_images_more_than_the_last():
+    ramp = np.indices((200, 200, 3))[0]  # which no mirroring changes
+    for number in SAMPLES:
+        save_image(f"data/{number % 2}/{number}.png", ramp)
+    changes = []
+    for preset in ("none", "light", "medium", "strong"):
+        loader = load(recipe(preset=preset, centre=1.0, **LARGE))
+        plain = load(recipe(preset="none", centre=1.0, **LARGE)).plain(SAMPLES).pixels.float()
+        changes.append(float(torch.stack([seen(loader, view) - plain for view in range(8)]).abs().mean()))
+    assert changes[0] == 0
+    assert np.diff(changes).min() > 1
+
+
+def test_flags_override_a_preset_and_the_stored_recipe_replays():
+    made = recipe(preset="strong", jitter=0.1, vflip=True, **LARGE)
+    assert (made.jitter, made.min_crop, made.rotate) == (0.1, 0.15, 20)
+    assert recipe(preset="none", flip=True).flip
+    Path("recipe.toml").write_text(recipe_text(made))
+    assert recipe(**read_choices(Path("recipe.toml"))) == made
+
+
+def test_a_preset_or_a_fit_overrides_a_stored_recipe():
+    stored = dataclasses.asdict(recipe(preset="strong", **LARGE))
+    assert not recipe(**override(stored | {"vflip": False}, {"preset": "none"})).varies
+    assert recipe(**override(stored, {"fit": "pad"})).keeps_edges
+
+
+def test_no_preset_moves_a_pose_or_rotates_a_box():
+    pose = recipe(task="regress", preset="strong")
+    assert (pose.augment, pose.flip, pose.rotate, pose.jitter) == ("none", False, 0, 0.4)
+    assert not recipe(preset="strong", **BOXES).rotate
+
+
+@pytest.mark.parametrize("fit", ["squash", "pad"])
+@pytest.mark.parametrize(
+    ("customs", "choices"),
+    [
+        ({"centre": 0.875, "interpolation": "bicubic"}, {}),
+        ({}, {"image_size": (32, 24), "vflip": True}),
+        ({}, {"preset": "strong", "jitter": 0.0, "rotate": 180.0, "turns": True, "image_size": (32, 32)}),
+        ({}, {"rotate": 90.0, "image_size": (32, 64)}),
+        (SLIM_MODELS["slim_resnet_v1_50"][1], {}),
+    ],
+)
+def test_every_edge_pixel_of_a_whole_frame_reaches_the_model(fit, customs, choices):
+    inside = np.pad(np.ones((34, 46), bool), 1)
+    for number, (row, column) in enumerate(np.argwhere(~inside)):
+        marked = np.zeros((*inside.shape, 3))
+        marked[row, column] = 255
+        save_image(f"data/{number % 2}/{number}.png", marked)
+    made = recipe_for(customs, fit=fit, mean=(0.0,) * 3, **choices)
+    loader, rows = load(made), np.arange(number + 1)
+    for pixels in (loader.plain(rows).pixels, *(seen(loader, view, rows) for view in range(3))):
+        assert pixels.flatten(1).amax(1).min() >= 5
+
+
+@pytest.mark.parametrize("shape", [(90, 201), (300, 77), (20, 20)])
+def test_a_letterbox_is_the_one_that_timm_makes_and_the_export_describes(shape):
+    from timm.data.transforms_factory import transforms_imagenet_eval
+
+    made = recipe(fit="pad", image_size=(48, 64))
+    pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    prepare = transforms_imagenet_eval((48, 64), 1.0, "border", mean=made.mean, use_prefetcher=True)
+    theirs = np.asarray(prepare(Image.fromarray(pixels))).transpose(1, 2, 0)
+    assert np.abs(augment.fit(pixels, made).astype(int) - theirs).max() <= 1
+    assert description._preprocessing(made)["fill"] == [124, 116, 104]
+    assert "(124, 116, 104)" in description._steps(made)[2]
+
+
+def test_the_cache_keeps_letterboxes_of_two_colours_apart(noise):
+    for mean in (0.0, 1.0):
+        assert seen(load(recipe(fit="pad", mean=(mean,) * 3), cached=True))[:, -1].unique() == 255 * mean
+
+
+def test_flips_and_turns_give_all_eight_symmetries_and_nothing_else(noise):
+    plain = seen(load(recipe(preset="none")))[0]
+    symmetries = [torch.rot90(image, turns) for image in (plain, plain.flip(0)) for turns in range(4)]
+
+    def found(**choices):
+        views = load(recipe(preset="none", **choices)).augmented(np.zeros(80, int), np.arange(80)).pixels
+        return {[view.equal(each) for each in symmetries].index(True) for view in views}
+
+    assert found(vflip=True) == {0, 4}
+    assert found(turns=True) == {0, 1, 2, 3}
+    assert found(turns=True, flip=True) == {*range(8)}
+
+
+def test_a_rotation_is_pillows():
+    made = recipe(rotate=30.0, image_size=(40, 64), mean=(0.2,) * 3)
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 64, 3), np.uint8)
+    ours = turning.turned(torch.tensor(pixels[None]), np.ones((1, turning.DRAWS)), made)[0].numpy()
+    theirs = np.asarray(Image.fromarray(pixels).rotate(30, Image.Resampling.BILINEAR))
+    assert np.abs(ours.astype(int) - theirs)[10:30, 20:44].max() <= 1
+    assert ours[0, 0].tolist() == made.blank
+
+
+def test_boxes_follow_a_vertical_flip():
+    pixels = np.zeros((64, 96, 3))
+    pixels[4:20, 10:40] = 255
+    save_image("a.png", pixels)
+    Path("boxes.csv").write_text("path,label,xmin,ymin,xmax,ymax\na.png,bar,10,4,40,20\n")
+    made = recipe(preset="none", flip=True, vflip=True, image_size=(64, 96), **BOXES)
+    loader = Loader(Listing("boxes.csv", holdout=0).dataset, made, None, print)
+    images, boxes, _ = loader.augmented(np.zeros(24, int), np.arange(24))
+    corners = [tuple(own[0, :4].round().int().tolist()) for own in boxes]
+    assert corners == [Image.fromarray(image.numpy()).getbbox() for image in images]
+    assert len(set(corners)) == 4
+
+
+@pytest.mark.parametrize("name", ["usual", "usual_v2", "by_python", "by_numpy"])
+def test_a_transform_draws_by_seed_view_and_sample_alone(noise, name):
+    made = recipe(transform=f"{OWN}:{name}")
+    assert (made.augment, made.flip, made.varies, made.can_be_resident) == ("none", False, True, False)
+    first = seen(load(made))
+    cached = load(made, cached=True)
+    assert seen(cached, samples=SAMPLES[::-1]).flip(0).equal(first)
+    assert seen(cached).equal(first)
+    assert not seen(cached, view=1).equal(first)
+    assert not seen(load(dataclasses.replace(made, seed=1))).equal(first)
+
+
+def test_a_transform_gets_every_pixel_and_scoring_does_without_it(noise):
+    seen(load(recipe(), cached=True))
+    loader = load(recipe(transform=f"{OWN}:corner"), cached=True)
+    for _ in range(2):
+        assert np.array_equal(seen(loader)[0], np.asarray(Image.open("data/0/00.png"))[:16, :16])
+    scored = load(recipe(transform="gone.py:corner")).plain(SAMPLES).pixels
+    assert scored.equal(load(recipe()).plain(SAMPLES).pixels)
+
+
+def test_a_transforms_normalize_becomes_the_recipes(noise):
+    found = with_own_code({"transform": f"{OWN}:usual"}, Listing("data").dataset, print)
+    assert (found["mean"], found["std"]) == ((0.5, 0.4, 0.3), (0.2, 0.25, 0.3))
+
+
+def test_loader_threads_and_the_model_leave_each_others_draws_alone(noise):
+    def model():
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return [(time.sleep(0.001), random.random(), np.random.rand(), torch.rand(())) for _ in range(20)]
+
+    loader, alone = load(recipe(transform=f"{OWN}:slowly")), model()
+    worker = SimpleNamespace(plan=SimpleNamespace(loader_threads=3))
+    wanted = [seen(loader, view) for view in range(6)]
+    batches = feed._ahead(worker, lambda view: seen(loader, view), range(100))
+    for expected in wanted:
+        assert next(batches).equal(expected)
+        assert model() == alone
+    before = random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
+    batches.close()  # while its threads wait for the generators
+    assert before == (random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist())
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"transform": "flip"}, "must name a function"),
+        ({"transform": f"{OWN}:pair"}, "failed on a PIL image: TypeError"),
+        ({"transform": f"{OWN}:forgetful"}, "its images must be PIL images"),
+        ({"transform": f"{OWN}:centred"}, "no Normalize accounts for that"),
+        ({"random_dataset": True}, "DATA is none"),
+        ({"turns": True, "image_size": (16, 24)}, "needs a square"),
+        ({"fit": "pad", "centre": 0.9}, "Leave out --centre"),
+        ({"fit": "pad", "preprocessing": "vgg"}, "Add --preprocessing none"),
+        ({"preset": "none", "preprocessing": "vgg"}, "Add --preprocessing none"),
+        (BOXES | {"fit": "pad"}, "use --fit keep"),
+        (BOXES | {"rotate": 5.0}, "Boxes do not follow"),
+        (BOXES | {"transform": f"{OWN}:corner"}, "Boxes do not follow"),
+    ],
+)
+def test_refusals(colours, choices, message):
+    with pytest.raises(InputError, match=message):
+        recipe(**with_own_code(choices, Listing(colours).dataset, print))
