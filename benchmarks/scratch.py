@@ -24,7 +24,9 @@ def net(classes):
     """It keeps each feature's strongest response. An average over the frame would drown a scratch."""
     layers = []
     for inputs, outputs in ((3, 8), (8, 16), (16, 32)):
-        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+        # Padding with zeros would draw a line along every edge, and hide the scratches there.
+        convolution = nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False, padding_mode="replicate")
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, classes))
 
 
@@ -86,7 +88,7 @@ def main():
     parser.add_argument("--flags", default=FLAGS, help="of abreast train, in place of the documented ones")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, rng = Path(name), np.random.default_rng(0)
+        folder, rng = Path(name), np.random.default_rng(1)
         draw(folder / "fit", TRAINING, rng)
         draw(folder / "unseen", TESTING, rng)
         return 0 if min(shares_right(folder, args.flags)) >= LEAST_RIGHT else 1

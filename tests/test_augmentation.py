@@ -79,8 +79,9 @@ def test_flags_override_a_preset_and_the_stored_recipe_replays():
 
 
 def test_a_preset_or_a_fit_overrides_a_stored_recipe():
-    stored = dataclasses.asdict(recipe(preset="strong", **LARGE))
-    assert not recipe(**override(stored | {"vflip": False}, {"preset": "none"})).varies
+    stored = dataclasses.asdict(recipe(preset="strong", vflip=True, **LARGE))
+    assert not recipe(**override(stored, {"preset": "none"})).varies
+    assert recipe(**override(stored, {"preset": "light"})) == recipe(preset="light", vflip=True, **LARGE)
     assert recipe(**override(stored, {"fit": "pad"})).keeps_edges
 
 

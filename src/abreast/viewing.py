@@ -13,7 +13,7 @@ Size = tuple[int, int]  # height, width
 # Each says how much. Which moves suit the task, the model and the images is left to the defaults.
 PRESETS: dict[str, dict[str, Any]] = {
     "auto": {},
-    "none": {"augment": "none", "flip": False, "jitter": 0.0},
+    "none": {"augment": "none", "flip": False, "vflip": False, "turns": False, "rotate": 0.0, "jitter": 0.0},
     "light": {"min_crop": 0.7, "jitter": 0.0},
     "medium": {"min_crop": 0.35, "jitter": 0.2},
     "strong": {"min_crop": 0.15, "jitter": 0.4, "rotate": 20.0},
@@ -132,7 +132,7 @@ def without_overruled(stored: dict[str, Any], changes: dict[str, Any]) -> dict[s
     """A stored recipe spells out every setting, which would leave a new preset or fit nothing to decide."""
     overruled: set[str] = set()
     if "preset" in changes:
-        overruled = overruled.union(*PRESETS.values())
+        overruled.update(PRESETS[stored.get("preset", "auto")], PRESETS[changes["preset"]])
     if changes.get("fit") in WHOLE_FITS:
         overruled.update(_WHOLE_FRAME)
     if "data" in changes:

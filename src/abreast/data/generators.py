@@ -36,30 +36,39 @@ def lent() -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seeds: Seeds) -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether anything has been drawn since."""
-    with getattr(_thread, "turn", _among_equals):
-        torch = sys.modules.get("torch")  # a launcher has it only if the user's code does
-        before = _states(torch)
+    """Yields a function that tells, as the last thing within, whether anything has been drawn."""
+    torch = sys.modules.get("torch")  # a launcher has it only if the user's code does
+
+    def seed() -> None:
         random.seed(seeds[0])
         np.random.seed(seeds[1])
         if torch:
             torch.default_generator.manual_seed(seeds[2])
-        start = _states(torch)
-        try:
-            yield lambda: not _are_same(start, _states(torch))
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-            if torch:
-                torch.default_generator.set_state(before[2])
+
+    def upcoming() -> tuple[object, ...]:
+        return (
+            random.random(),
+            np.random.random(),
+            torch and torch.default_generator.get_state().numpy().tobytes(),
+        )
+
+    def has_drawn() -> bool:
+        now = upcoming()
+        seed()
+        return now != upcoming()
+
+    with getattr(_thread, "turn", _among_equals), _restoring(torch):
+        seed()
+        yield has_drawn
 
 
-def _states(torch: Any) -> tuple[Any, Any, Any]:
-    return random.getstate(), np.random.get_state(), torch and torch.default_generator.get_state()
-
-
-def _are_same(first: tuple[Any, Any, Any], second: tuple[Any, Any, Any]) -> bool:
-    def comparable(python: Any, numpy: Any, torch: Any) -> tuple[Any, ...]:
-        return python, numpy[1].tobytes(), numpy[2:], torch is None or torch.numpy().tobytes()
-
-    return comparable(*first) == comparable(*second)
+@contextlib.contextmanager
+def _restoring(torch: Any) -> Iterator[None]:
+    states: Any = random.getstate(), np.random.get_state(), torch and torch.default_generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.default_generator.set_state(states[2])

@@ -43,7 +43,7 @@ def _rotate(batch: Tensor, angles: Floats, recipe: Recipe, upload: Upload) -> No
     cos, sin = np.cos(angles), np.sin(angles)
     # From a place in the result to its source, each measured from -1 to 1 along its own side.
     maps = _shrinkage(angles, recipe) * np.array([[cos, sin * width / height], [-sin * height / width, cos]])
-    rightwards, downwards = upload(torch.from_numpy(maps).float()).permute(0, 2, 1)[:, :, None, None]
+    rightwards, downwards = upload(torch.from_numpy(maps).float()).permute(0, 2, 1)[..., None, None]
     blank = upload(torch.tensor(recipe.blank, dtype=torch.float32))[:, None, None]
     levels = batch.permute(0, 3, 1, 2).contiguous() - blank
     # Where the frame shrinks, one look for each pixel of the result would pass over some of the source's.
@@ -51,7 +51,8 @@ def _rotate(batch: Tensor, angles: Floats, recipe: Recipe, upload: Upload) -> No
     columns, rows = (_places(side, looks, batch.device) for side in (width, height))
     total = torch.zeros_like(levels)
     for across, down in itertools.product(columns, rows):
-        total += F.grid_sample(levels, across * rightwards + down[:, None] * downwards, align_corners=False)
+        sources = across * rightwards + down[:, None] * downwards  # images x 2 x height x width
+        total += F.grid_sample(levels, sources.permute(0, 2, 3, 1), align_corners=False)
     batch.copy_(total.div_(looks**2).add_(blank).round_().permute(0, 2, 3, 1))
 
 
@@ -64,6 +65,6 @@ def _shrinkage(angles: Floats, recipe: Recipe) -> Floats:
 
 
 def _places(side: int, looks: int, device: torch.device) -> Tensor:
-    """From -1 to 1, spread evenly within each pixel: looks x side x 1."""
+    """From -1 to 1, spread evenly within each pixel: looks x side."""
     places = (2 * torch.arange(side * looks, device=device) + 1) / (side * looks) - 1
-    return places.view(side, looks, 1).transpose(0, 1)
+    return places.view(side, looks).T
