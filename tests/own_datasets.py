@@ -161,5 +161,12 @@ def dicts():
     )
 
 
+def normalised_targets():
+    def normalize(value, mean, std):
+        return (value - mean) / std
+
+    return Reshaped("train", lambda image, label: (normalise(image), normalize(label, 1.0, 3.0)))
+
+
 def moving_targets():
     return Reshaped("train", lambda image, _: (image.rotate(angle := random.uniform(0, 90)), angle))

@@ -43,7 +43,7 @@ def test_it_gives_what_the_folder_gives(clean, name):
     assert Listing(f"{OWN}:{name}").sides == clean
 
 
-@pytest.mark.parametrize("name", ["normalised", "randomised", "grey"])
+@pytest.mark.parametrize("name", ["normalised", "randomised", "grey", "normalised_targets"])
 def test_the_model_gets_the_tensors_that_the_dataset_gives(name):
     loader, made, _ = load(name, preset="none")
     seeds = (generator_seeds(Purpose.DATASET, made.seed, 0, n) for n in SAMPLES)

@@ -44,6 +44,8 @@ def _scale_in(frame: FrameType) -> Scale | None:
         given = getattr(own, "__dict__", {})
     elif not frame.f_code.co_name.startswith("normalize"):
         return None
+    if not any(getattr(value, "ndim", 0) == 3 for value in frame.f_locals.values()):
+        return None  # it is given no image: targets are normalised too
     try:
         mean, std = (np.broadcast_to(np.ravel(np.asarray(given[name])), 3) for name in Scale._fields)
         # Seven digits are all that a float32 has, and keep 0.485 as it was written.
