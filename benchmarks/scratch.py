@@ -12,7 +12,7 @@ from running import abreast
 from torch import nn
 
 SIDE, LENGTH, WIDTH = 1000, 20, 2
-FLAGS = "--fit squash --image-size 384 --turns --batch-size 16 --steps 600 --lr 0.004"
+FLAGS = "--fit squash --image-size 512 --turns --batch-size 16 --steps 800 --lr 0.004"
 LEAST_RIGHT = 0.95
 
 # How many frames of each kind. "edge" and "inside" are both of the class "scratched".
