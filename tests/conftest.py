@@ -35,6 +35,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ABREAST_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # the tests start Python a thousand times
+        patch.setenv("OMP_WAIT_POLICY", "passive")  # threads that spin would take the other worker's core
         yield
 
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from helpers import WARM, Background, answer, checkpoint_steps, events, model_by
 from jupyter_client.manager import start_new_kernel
 from PIL import Image
 from torch import nn
+from torchvision import datasets, transforms
 
 import abreast
 from abreast.data.draws import samples_at
@@ -290,3 +292,15 @@ def test_importing_the_package_does_nothing():
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert [name for name in imported if name.partition(".")[0] not in sys.stdlib_module_names] == ["abreast"]
     assert all(getattr(abreast, name) for name in abreast.__all__)
+
+
+def test_a_dataset_with_torchvisions_transforms_stays_random(colours):
+    normalise = [transforms.ToTensor(), transforms.Normalize((0.4,) * 3, (0.2,) * 3)]
+    steps = transforms.Compose([transforms.RandomCrop(16), *normalise])
+    data, val = datasets.ImageFolder(colours / "train", steps), colours / "val"
+    settings = {"model": "smallnet", "steps": 30, "slice_size": 16, "devices": "cpu", "tune": False}
+    run = abreast.train(data, val=val, transform=lambda image: image.rotate(180), **settings)
+    recipe = tomllib.loads((run.path / "recipe.toml").read_text())
+    assert (recipe["random_dataset"], recipe["image_size"]) == (True, [16, 16])
+    assert recipe["mean"] == pytest.approx([0.4] * 3)
+    assert run.metrics["top1"] == 1

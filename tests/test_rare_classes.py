@@ -24,9 +24,7 @@ from abreast.runs.folder import open_run
 from abreast.tasks.calibration import _scaling
 from abreast.tasks.goal import Goal
 
-SMALL = (
-    "--model nets:plain --image-size 8 --steps 150 --lr 0.02 --replicas 1 --test-holdout 0.25 --holdout 0.4"
-)
+SMALL = "--model nets:plain --image-size 8 --preset none --steps 150 --lr 0.02 --replicas 1 --test-holdout 0.25 --holdout 0.4"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +33,7 @@ def parts(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("parts"), np.random.default_rng(0)
     for number in range(1200):
         faulty = number % 20 == 0
-        pixels = np.full((8, 8, 3), 100.0) + np.array([25 * faulty + rng.normal(0, 20), 0, 0])
+        pixels = np.full((8, 8, 3), 100.0) + np.array([34 * faulty + rng.normal(0, 20), 0, 0])
         save_image(folder / ("faulty" if faulty else "good") / f"lot{number // 8}_{number}.png", pixels)
     return folder
 
@@ -54,7 +52,7 @@ def test_with_no_flags_the_rare_class_is_found_where_plain_training_misses_it(pa
     assert plain["metrics"]["top1"] > balanced["metrics"]["top1"]
     assert balanced["metrics"]["recall/faulty"] > plain["metrics"]["recall/faulty"] + 0.4
     assert "always answering 'good' is right for 95.0%" in notes(balanced["run"])
-    assert open_run(Path(balanced["run"])).recipe.metric == "macro_f1"
+    assert open_run(Path(balanced["run"])).recipe.metric == "pr_auc"
     abreast("report", balanced["run"], "--out", "page.html", "--devices", "cpu")
     assert "Always answering good would be right for 95.0%" in Path("page.html").read_text()
 

@@ -10,7 +10,7 @@ from abreast.errors import InputError
 from abreast.selection import Selection
 from abreast.settings import Setting, setting
 from abreast.tf_settings import TF_OPTIMIZERS
-from abreast.viewing import Viewing
+from abreast.viewing import Viewing, without_overruled
 
 CODE_SETTINGS = ("model", "loss", "optimizer", "metrics", "transform", "data", "val")
 
@@ -182,4 +182,4 @@ def override(base: Choices, changes: Choices) -> Choices:
     # What a run has kept answers only the old question.
     if changes.keys() & {"data", "val", "query", "val_query", "val_frames"}:
         base = {name: value for name, value in base.items() if name not in KEPT}
-    return base | changes
+    return without_overruled(base, changes) | changes

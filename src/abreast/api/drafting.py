@@ -6,6 +6,7 @@ import os
 from abreast.api.inheriting import inherited
 from abreast.data.cache import CacheShare, share_cache
 from abreast.data.dataset import Dataset, for_training
+from abreast.data.implied import with_own_code
 from abreast.data.live.opening import with_frames
 from abreast.data.resolution import cache_demand
 from abreast.data.sources.catalogue import lasting_name
@@ -53,7 +54,8 @@ def draft(
 def draft_for(
     dataset: Dataset, data: DataFacts, team: Team, choices: Choices, pins: Pins, tell: Listener
 ) -> Draft:
-    choices = with_model(inherited(lasting(choices | {"task": dataset.index.task})), data)
+    choices = with_own_code(lasting(choices | {"task": dataset.index.task}), dataset, tell)
+    choices = with_model(inherited(choices), data)
     machine, model = find_machine(team, pins, tell), describe(team, choices, dataset, tell)
     devices = usable_devices(pins, machine, model, tell)
     if dataset.index.task == "classify" and not data.opening:

@@ -10,6 +10,7 @@ from abreast.models.tf_files.finding import find_files
 from abreast.planner.draft import Draft
 from abreast.recipe import Choices
 from abreast.runs.folder import run_with
+from abreast.viewing import WHOLE_FITS
 
 MOST_NAMED = 8
 
@@ -40,6 +41,12 @@ def inherited(choices: Choices) -> Choices:
         names -= {*_FRAMING, "preprocessing", "grey"}
     if choices.get("preprocessing", "none") != "none":  # which ends on a scale of its own
         names -= {*_SCALING}
+    if (
+        "fit" in names
+        and earlier.fit in WHOLE_FITS
+        and not choices.keys() & {"preset", "transform", "random_dataset"}
+    ):
+        names.add("augment")  # or such a fit would count as asked for, and end all cropping
     return {name: getattr(earlier, name) for name in names} | choices
 
 

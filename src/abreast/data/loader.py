@@ -21,6 +21,7 @@ from abreast.data.item import Packing
 from abreast.data.meter import Meter
 from abreast.data.resolution import least_side
 from abreast.data.shapes import grouped_samples, shown_sizes
+from abreast.data.skew import BalancedStream
 from abreast.data.slim_preprocessing import preprocessed
 from abreast.data.user_dataset import image_at, scale_of
 from abreast.data.user_transform import Transform
@@ -82,6 +83,8 @@ class Loader:
         recipe = self._recipe
         if recipe.fit == "keep":
             samples, epochs = grouped_samples(recipe, self._shown, start, stop)
+        elif recipe.balance == "sampling":
+            samples, epochs = self._balanced.at(start, stop)
         else:
             samples, epochs = samples_at(recipe.seed, len(self.dataset.train.array), start, stop)
         return samples, epochs % recipe.views if recipe.views else epochs
@@ -163,6 +166,10 @@ class Loader:
         # Boxes are scored from the data set itself, in each image's own pixels.
         targets = rows if self._recipe.task == "detect" else self.dataset.targets.array[rows]
         return Batch(torch.from_numpy(pixels), torch.from_numpy(targets), rows)
+
+    @functools.cached_property
+    def _balanced(self) -> BalancedStream:
+        return BalancedStream(self._recipe.seed, self.dataset.targets.array[self.dataset.train.array])
 
     @functools.cached_property
     def _shown(self) -> Ints:

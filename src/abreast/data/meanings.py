@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from abreast.data.draws import Floats, Ints
 from abreast.data.index import Index
 from abreast.data.passwords import without_passwords
+from abreast.data.sources.torch_dataset import classes_in_order
 from abreast.data.targets import UNNAMED_VALUE, is_number
 from abreast.errors import InputError, did_you_mean
 from abreast.events import Listener, Note
@@ -44,7 +45,8 @@ def find_outputs(index: Index, train: Ints, selection: Selection, tell: Listener
         found = list(index.label_names)
     if selection.classes and (others := [name for name in found if name not in selection.classes]):
         raise InputError(f"{data} has classes that --classes leaves out: {_some(others)}.")
-    classes = selection.classes or _in_order(found, tell)
+    numbered = tuple(dict.fromkeys(classes_in_order(index.datasets)))
+    classes = selection.classes or (numbered if {*numbered} >= {*found} else _in_order(found, tell))
     if len(classes) < 2:
         raise InputError(
             f"{data} has only one class to train on, {classes[0]!r}. A classifier needs at least two: "

@@ -54,6 +54,11 @@ def _cells(loader: Loader, samples: Ints, views: int, side: int) -> Iterator[_Ce
             )
             draw_boxes(image, boxes)
             yield "" if view else dataset.index.name(rows[0])[-60:], image
+        elif dataset.index.task == "tag":
+            yield (
+                "" if view else "; ".join(n for n, mark in zip(names, target, strict=True) if mark == 1),
+                image,
+            )
         elif dataset.index.task == "regress":
             yield (
                 "" if view else ", ".join(f"{n} {v:.4g}" for n, v in zip(names[:6], target, strict=False)),

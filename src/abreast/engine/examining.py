@@ -10,7 +10,8 @@ from abreast.data.draws import Floats, Ints
 from abreast.engine.scoring import head_inputs, outputs_of
 from abreast.engine.worker import Worker
 from abreast.events import Working
-from abreast.tasks.classify import MOST_LISTED_CLASSES, Classify
+from abreast.tasks.classify import Classify
+from abreast.tasks.ranking import MOST_LISTED_CLASSES
 from abreast.tasks.tag import Tag
 
 

@@ -24,8 +24,8 @@ _SLIM_STEPS = {
 }
 
 
-def description_of(run: Run, module: Deployed, dtype: str) -> Description:
-    """`dtype` is that of the outputs."""
+def description_of(run: Run, module: Deployed, dtypes: list[str]) -> Description:
+    """`dtypes` are those of the outputs."""
     recipe, outputs = run.recipe, run.outputs
     sides = ["height", "width"] if recipe.fit == "keep" else recipe.image_size
     names: dict[str, Any] = (
@@ -40,9 +40,8 @@ def description_of(run: Run, module: Deployed, dtype: str) -> Description:
         "preprocessing": _preprocessing(recipe) | {"steps": _steps(recipe)},
         "outputs": [
             {"name": name, "dtype": dtype, "shape": shape, "meaning": meaning}
-            for name, (shape, meaning) in module.outputs.items()
+            for (name, (shape, meaning)), dtype in zip(module.outputs.items(), dtypes, strict=True)
         ],
-        **module.facts(),
         **names,
     }
 

@@ -98,7 +98,8 @@ def with_resident_data(plan: Plan, pins: Pins, draft: Draft) -> Plan:
     recipe = draft.recipe
     if pins.resident and not recipe.can_be_resident:
         raise InputError(
-            "--resident is not for boxes, a renderer's frames or slim's preprocessing. Leave it out."
+            "--resident is not for boxes, a renderer's frames, slim's preprocessing, --transform or a "
+            "Dataset with random transforms. Leave it out."
         )
     resident = (
         plan.device_kind == "cuda"

@@ -42,7 +42,8 @@ class Memory:
 
     def __init__(self, draft: Draft, *, afresh: bool = False) -> None:
         recipe = draft.recipe
-        self.data = ascii((recipe.data, recipe.query, recipe.augment, recipe.min_crop, recipe.preprocessing))
+        augmenting = recipe.augment, recipe.min_crop, recipe.preprocessing, recipe.rotate, recipe.transform
+        self.data = ascii((recipe.data, recipe.query, *augmenting, recipe.random_dataset))
         self._page, self._path = _Page(time.time(), {}, {}), None
         with contextlib.suppress(InputError):
             self._path = cache_folder("plans") / f"{_key(draft)}.json"

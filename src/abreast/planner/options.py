@@ -105,7 +105,7 @@ def _fewer_threads(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
 
 
 def _exchange(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
-    if pins.exchange or pins.bf16_gradients or plan.replicas == 1:
+    if pins.exchange or pins.bf16_gradients or plan.replicas == 1 or "optimizer" in draft.recipe.own_code:
         return
     host = reseated(plan, dataclasses.replace(pins, replicas=plan.replicas, exchange="host"), draft)
     host = host if plan.on_gpus else dataclasses.replace(host, threads=plan.threads)

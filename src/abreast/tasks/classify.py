@@ -17,10 +17,8 @@ from abreast.events import Metrics
 from abreast.models.deciding import Decider
 from abreast.recipe import Recipe
 from abreast.tasks.own import own_loss
-from abreast.tasks.ranking import Ranking, rates
+from abreast.tasks.ranking import MOST_LISTED_CLASSES, Ranking, rates
 from abreast.tasks.task import Forward, Task, with_auxiliary
-
-MOST_LISTED_CLASSES = 200  # beyond that, every image's scores would be too many to gather at each scoring
 
 
 class Classify(Task):

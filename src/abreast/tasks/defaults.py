@@ -12,6 +12,7 @@ from abreast.errors import InputError
 from abreast.events import Listener, Note
 from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelFacts
 from abreast.recipe import METRICS, Choices, steps_in
+from abreast.tasks.ranking import MOST_LISTED_CLASSES
 from abreast.tf_settings import PREPROCESSING, TF_OPTIMIZERS
 from abreast.viewing import views_differ, with_preset
 
@@ -120,7 +121,9 @@ def with_balance(choices: Choices, classes: Sequence[str], counts: Ints, tell: L
     """Where always answering the commonest class would score well, and be learnt."""
     if not is_skewed(counts):
         return choices
-    choices = {"balance": "sampling", "metric": "macro_f1"} | choices
+    # Between two classes, false alarms can cost a weak model more F1 than never finding the rare one.
+    metric = "pr_auc" if len(classes) <= MOST_LISTED_CLASSES else "macro_f1"
+    choices = {"balance": "sampling", "metric": metric} | choices
     sizes = {name: count for name, count in zip(classes, counts.tolist(), strict=True) if count}
     most, least = (pick(sizes, key=sizes.__getitem__) for pick in (max, min))
     tell(

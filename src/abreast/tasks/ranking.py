@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from abreast.data.draws import Floats
 
+MOST_LISTED_CLASSES = 200  # beyond that, every image's scores would be too many to gather at each scoring
+
 Flags = NDArray[np.bool_]
 
 

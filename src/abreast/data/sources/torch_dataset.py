@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from abreast.data.decode import UnreadableError
@@ -11,7 +11,7 @@ from abreast.data.probing import Tried, tried_samples
 from abreast.data.sources.columns import class_names, refuse_groups, split_of
 from abreast.data.sources.reading import Reading
 from abreast.data.targets import TargetReader, plain
-from abreast.data.user_dataset import datasets, sample_at, target_checksum
+from abreast.data.user_dataset import dataset_at, datasets, sample_at, target_checksum
 from abreast.errors import InputError
 
 
@@ -32,6 +32,11 @@ def read_torch_dataset(reference: str, reading: Reading) -> Iterator[Item]:
                     yield Item(name, Place(file), damage=str(reason))
                 except ValueError as error:
                     raise InputError(f"{name}: {error}.") from None
+
+
+def classes_in_order(files: Iterable[str]) -> list[str]:
+    """As the Datasets number them, which is what the user's own model and loss will go by."""
+    return [name for file in sorted(files) for name in _names(dataset_at(file)[1]).values()]
 
 
 def _named(target: Target, names: dict[str, str]) -> Target:
