@@ -24,7 +24,8 @@ from abreast.runs.folder import open_run
 from abreast.tasks.calibration import _scaling
 from abreast.tasks.goal import Goal
 
-SMALL = "--model nets:plain --image-size 8 --preset none --steps 150 --lr 0.02 --replicas 1 --test-holdout 0.25 --holdout 0.4"
+SMALL = "--model nets:plain --image-size 8 --preset none --steps 150 --lr 0.02 --replicas 1"
+SMALL += " --test-holdout 0.25 --holdout 0.4"
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +113,8 @@ def test_a_test_split_validates_only_if_nothing_else_can(colours):
     spared = Listing("data", 0.3)
     assert {path.parts[-3] for path in names(spared, "val")} == {"train"}
     assert [path.parts[-3] for path in names(spared, "test")] == ["test"] * 21
+    assert len(Listing("data", val=str(colours / "val")).dataset.test.array) == 21
+    assert len(Listing("data", val="data/test").dataset.test.array) == 0
     finished = train("data", "run", "--model nets:plain --image-size 8 --steps 2 --patience 2 --replicas 1")
     assert finished["test_metrics"]["images/red"] == 7
     assert events("run", "scored")[0]["images"] < 21
@@ -129,6 +132,13 @@ def test_balanced_sampling_is_even_and_does_not_depend_on_who_asks():
     assert all(np.ptp(np.bincount(samples, minlength=len(labels))[labels == c]) <= 1 for c in (0, 1, 3))
     # So each time that an image comes again, it is augmented anew.
     assert len(set(zip(samples, passes, strict=True))) == len(samples)
+
+
+def test_balanced_sampling_finds_the_right_precomputed_features(parts):
+    flags = "--model smallnet --image-size 16 --freeze backbone --preset none --steps 40 --optimizer sgd"
+    for run, views in (("kept", 1), ("fresh", 0)):
+        train(parts, run, f"{flags} --views {views} --replicas 1")
+    torch.testing.assert_close(weights("kept"), weights("fresh"))
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3])

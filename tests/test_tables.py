@@ -78,7 +78,7 @@ def test_any_way_of_saving_a_table_reads_alike(
         cells = (f"{pad}a{slash}{2 * number}.png{pad}", pad + label + pad, "1,5")
         writer.writerows([[cells[n] for n in order], *[[], ["", "", ""]] * blanks])
     Path("table.csv").write_bytes(text.getvalue().encode(encoding))
-    assert labels_of(Listing("table.csv", holdout=0)) == [
+    assert labels_of(Listing("table.csv", holdout=0, task="classify")) == [
         (f"{2 * n}.png", label) for n, label in enumerate(labels)
     ]
 
@@ -219,7 +219,7 @@ def test_a_group_stays_on_one_side():
         "path,label,patient,split\n"
         + "\n".join(f"{line},{'val' if n < 7 else 'train'}" for n, line in enumerate(lines))
     )
-    with pytest.raises(InputError, match="same patient on both sides: 2 validation images"):
+    with pytest.raises(InputError, match="same patient on both sides: 2 validation or test images"):
         Listing("table.csv", group_by="patient")
     with pytest.raises(InputError, match="has none"):
         Listing("a", group_by="patient")
@@ -255,7 +255,7 @@ def test_doubts_are_said():
         ("t.xlsx", "PK", "Save a spreadsheet as CSV"),
         ("t.jsonl", '[{"path": "a/0.png"}]', "line 1 is not one JSON object"),
         ("t.jsonl", "[" * 100_000, "nested too deeply"),
-        ("t.jsonl", '{"path": "a/0.png", "label": ["x", "y"]}', "line 1: .* is several values"),
+        ("t.jsonl", '{"path": "a/0.png", "label": [3, 4]}', "line 1: .* is several values"),
         ("t.parquet", "PAR1", "not sound Parquet"),
     ],
     ids=range(17),

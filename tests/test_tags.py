@@ -75,10 +75,14 @@ def repeated(column):
         listed("Keywords", ", ".join),
         listed("tags", "\n".join),
         listed("tags", str),
+        listed("labels", str),
+        listed("tags", lambda tags: str(tuple(tags))),
+        listed("tags", lambda tags: str(set(tags))),
         listed("tags", json.dumps),
         listed("tags", lambda tags: ("; " if "dog" in tags else ",").join(tags) + ";"),
         marked(0, 1),
         marked("0.0", "1.0"),
+        marked("0.00E+00", "1.00E+00"),
         marked("FALSE", "TRUE"),
         marked("no", "Yes"),
         marked("", "x"),
@@ -112,6 +116,38 @@ def test_lists_in_json_lines_and_parquet_are_tags(pets):
     pyarrow.parquet.write_table(table, "tags.parquet")
     dataset = Listing("tags.parquet", 0, task="tag").dataset
     assert (dataset.outputs.classes, dataset.targets.array.tolist()) == (TAGS, [*MARKS.values()])
+
+
+@pytest.mark.parametrize(
+    ("text", "tags", "first"),
+    [
+        ('path,labels\na.png,"[1, 0, 0]"\nb.png,"[0, 1, 1]"\n', ("0", "1", "2"), [1, 0, 0]),
+        ('path,tags\na.png,"3,0"\nb.png,"1,3"\n', ("0", "1", "3"), [1, 0, 1]),
+        (
+            'path,tags\na.png,"cat, dog"\nb.png,"dog, sea"\nc.png,sky;cat\n',
+            ("cat", "dog", "sea", "sky"),
+            [1, 1, 0, 0],
+        ),
+        ('path,tags\na.png,"tench, Tinca;sea"\nb.png,sea\n', ("sea", "tench, Tinca"), [1, 1]),
+        ("path,keywords\na.png,sunset;photo;beach\n", ("beach", "photo", "sunset"), [1, 1, 1]),
+        ("id,path,wheel,frame\n7,a.png,0,1\n8,b.png,1,1\n", ("frame", "wheel"), [1, 0]),
+    ],
+)
+def test_cells_that_invite_a_misreading(pets, text, tags, first):
+    Path("t.csv").write_text(text)
+    found, marks = marks_in("t.csv", **({"task": "tag"} if "frame" in text else {}))
+    assert (found, marks["a"]) == (tags, first)
+
+
+def test_a_dataset_of_zeros_and_ones_is_tags_in_its_own_order():
+    Path("mine.py").write_text(
+        "import numpy as np\n"
+        "class Pets(list):\n    classes = ['dog', 'cat']\n"
+        "def pets():\n    return Pets((np.zeros((8, 8, 3), 'u1'), np.array(x)) for x in ([1., 0.], [1., "
+        "1.]))\n"
+    )
+    dataset = Listing("mine.py:pets", 0).dataset
+    assert (dataset.outputs.classes, dataset.targets.array.tolist()) == (("dog", "cat"), [[1, 0], [1, 1]])
 
 
 def test_unknown_labels_are_masked(pets):
@@ -182,6 +218,9 @@ def test_names_with_commas_stay_classes_and_spaces_part_tags_only_when_told(pets
         ("path,cat,dog\n" + "a.png,1,1\n" * 1000 + "b.png,maybe,1\n", "line 1002: cat must be 1, 0, or"),
         ("path,cat,dog\na.png,1,1\nb.png,0,1\nc.png,1,0\nd.png,maybe,0\n", "line 5: cat must be 1, 0, or"),
         ('path,tags\na.png,"cat;dog\nb.png,cat\nc.png,"dog"\n', "a quote opens here"),
+        ("path,cat,checked\na.png,x,0\n" + "b.png,,1\n" * 5, "'cat' never does"),
+        ("path,cat,dog,exposure\na.png,1,1,0.5\n", "With --task regress, .* With --task tag"),
+        ("path,labels\na.png,haze road\nb.png,clear road\nc.png,clear\n", "'haze road' is one class"),
         ("path,cat,dog\na.png,0,0\n", "No training image .* has any tag"),
     ],
 )

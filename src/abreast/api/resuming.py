@@ -9,6 +9,7 @@ from abreast.api.drafting import lasting
 from abreast.data.live.opening import changed_frames
 from abreast.data.live.studio import Studio
 from abreast.data.manifest import Manifest
+from abreast.data.user_code import is_at_hand, not_given
 from abreast.errors import InputError
 from abreast.events import Finished, Listener, Note
 from abreast.plan import HABIT_SETTINGS, Pins
@@ -140,6 +141,12 @@ def with_stored_precision(run: Run, pins: Pins, draft: Draft, tell: Listener) ->
             )
         )
     return pins.over({"precision": quick})
+
+
+def check_code(run: Run) -> None:
+    for role, code in run.recipe.own_code.items():
+        if not is_at_hand(code):
+            raise not_given(role)
 
 
 def check_data(run: Run, draft: Draft, manifest: Manifest, accept: bool, tell: Listener) -> None:

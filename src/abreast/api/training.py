@@ -59,6 +59,7 @@ def train(
             raise claim.refusal()
         asked, amended = resuming.asked_digest(choices), list[str]()
         if stored := open_run(claim.path) if holds_run(claim.path) else None:
+            resuming.check_code(stored)
             choices, amended = resuming.amended_choices(stored, choices, amendable)
             # Another machine's copy may not be finished, and may need this one's last checkpoint.
             if not (member or amended) and (finished := resuming.result_of(stored)):

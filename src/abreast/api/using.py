@@ -17,6 +17,7 @@ from abreast.data.live.opening import with_frames
 from abreast.data.live.studio import Studio
 from abreast.data.sources.catalogue import lasting_name
 from abreast.data.unlabelled import unlabelled_items
+from abreast.data.user_code import is_given
 from abreast.engine import orders
 from abreast.engine.team import Team
 from abreast.errors import InputError
@@ -102,7 +103,7 @@ def labelled(run: Run, choices: Choices, pins: Pins, tell: Listener, *, test: bo
             selection = with_frames(select(alike | choices), studio, recipe.seed, (), tell, to_score=True)
         dataset = for_scoring(selection, run.outputs, tell, test=test)
         same = (lasting_name(selection.data), selection.query) == (recipe.data, recipe.query)
-        if same and not dataset.index.splits.any():
+        if same and not is_given(recipe.data) and not dataset.index.splits.any():
             tell(Note(f"The run trained on most of these images. `abreast eval {path}` scores the others."))
     elif choices:
         raise InputError("Name the data that these flags are about: abreast eval RUN DATA.")

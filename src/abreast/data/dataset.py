@@ -83,6 +83,7 @@ def for_training(
     if not len(train):
         raise InputError(f"{data} has a validation or test split, but no training split. Add a train split.")
     _check_groups(index, train, np.concatenate([val, test]), selection.group_by)
+    _check_groups(index, val, test, selection.group_by)
     if selection.test_holdout and (len(test) or selection.frames):
         raise InputError(f"{data} has a test split already, or is a renderer. Leave out --test-holdout.")
     spares_test = chooses or index.task == "tag" if holdout is None else holdout > 0
@@ -150,11 +151,16 @@ def _both_sides(selection: Selection, tell: Listener, strict: bool) -> Iterator[
     if not selection.val:
         yield from usable_items(selection, "data", tell, strict)
         return
+    tests = []
     for item in usable_items(selection, "data", tell, strict):
         if item.split <= Split.TRAIN:
             yield item
+        elif item.split == Split.TEST:
+            tests.append(item)
     selection = dataclasses.replace(selection, task=task_of(item.target))
-    yield from _as_validation(usable_items(selection, "val", tell, strict))
+    yield from (validated := list(_as_validation(usable_items(selection, "val", tell, strict))))
+    taken = {item.place for item in validated} if tests else set()
+    yield from (item for item in tests if item.place not in taken)
 
 
 def _as_validation(source: Iterable[Item]) -> Iterator[Item]:
@@ -168,8 +174,9 @@ def _check_groups(index: Index, train: Ints, scored: Ints, column: str) -> None:
     leaked = scored[np.isin(index.keys[scored], index.keys[train])] if column else scored[:0]
     if len(leaked):
         raise InputError(
-            f"The given split has the same {column} on both sides: {len(leaked):,} scored images are "
-            f"affected, such as {index.name(leaked[0])}. Mend the split, or leave it out to have one made."
+            f"The given split has the same {column} on both sides: {len(leaked):,} validation or test "
+            f"images are affected, such as {index.name(leaked[0])}. Mend the split, or leave it out to have "
+            "one made."
         )
 
 

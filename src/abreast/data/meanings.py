@@ -45,8 +45,7 @@ def find_outputs(index: Index, train: Ints, selection: Selection, tell: Listener
         found = list(index.label_names)
     if selection.classes and (others := [name for name in found if name not in selection.classes]):
         raise InputError(f"{data} has classes that --classes leaves out: {_some(others)}.")
-    numbered = tuple(dict.fromkeys(classes_in_order(index.datasets)))
-    classes = selection.classes or (numbered if {*numbered} >= {*found} else _in_order(found, tell))
+    classes = selection.classes or _ordered(index, found, tell)
     if len(classes) < 2:
         raise InputError(
             f"{data} has only one class to train on, {classes[0]!r}. A classifier needs at least two: "
@@ -92,9 +91,10 @@ def _tags(index: Index, train: Ints, selection: Selection, data: str, tell: List
     found = [index.label_names[label] for label in np.unique(present).astype(np.int64)]
     if not found:
         raise InputError(f"No training image of {data} has any tag, so there is nothing to learn.")
-    if unused := sorted({*index.label_names} - {*found, *selection.classes}):
+    tags = selection.classes or _ordered(index, found, tell)
+    if unused := sorted({*index.label_names} - {*found, *tags}):
         tell(Note(f"No training image has these tags, so the model will not: {_some(unused)}."))
-    if len(index) * len(tags := selection.classes or _in_order(found, tell)) > MOST_MARKS:
+    if len(index) * len(tags) > MOST_MARKS:
         raise InputError(
             f"{data} has {len(tags):,} tags for {len(index):,} images, over the limit of {MOST_MARKS:,} "
             "pairs. Name those to learn with --classes."
@@ -158,6 +158,11 @@ def _angle(name: str, values: Floats, turn: float) -> Quantity:
     deviations = (values - mean + turn / 2) % turn - turn / 2
     spread = math.sqrt(np.square(deviations).mean()) if np.ptp(values) else turn / math.tau
     return Quantity(name, float((mean - least) % turn + least), spread, turn, least)
+
+
+def _ordered(index: Index, found: list[str], tell: Listener) -> tuple[str, ...]:
+    numbered = tuple(dict.fromkeys(classes_in_order(index.datasets)))
+    return numbered if {*numbered} >= {*found} else _in_order(found, tell)
 
 
 def _in_order(names: list[str], tell: Listener) -> tuple[str, ...]:

@@ -13,26 +13,36 @@ import numpy as np
 from abreast.data.index import Index
 from abreast.data.item import Item, Split, Tags
 from abreast.data.sources.reading import Reading
-from abreast.data.targets import BLANK, MOST_VALUES, label_text
+from abreast.data.targets import BLANK, MOST_VALUES, label_text, tags_in
 from abreast.errors import InputError
 from abreast.events import Note
 
-SEPARATORS = ";|,"  # the likelier first. Only a comma is also usual within a name
+SEPARATORS = ";|,"  # only a comma is also usual within a name
 CLEARLY_REPEATED = 0.2  # share of images with several labels. Fewer may be mistakes
+FEW_BLANKS = 5  # in a column that never says no
 
 
 def holds_tags(index: Index, data: str) -> bool:
-    """Whether what was read as classes is clearly tags. Where it could be either, it is refused."""
-    names = index.label_names if index.task == "classify" else ()
-    for separator in SEPARATORS:
-        if example := next((name for name in names if separator in name), None):
-            recurs = _parts_recur(names, separator)
-            if recurs and separator != ",":
+    """Whether what was read as classes or numbers is clearly tags. What could be either is refused."""
+    if index.task == "regress":
+        return _are_marks(index, data)
+    if index.task != "classify":
+        return False
+    # The name of a folder is one class, whatever is in it.
+    labels, firsts = np.unique(index.labels, return_index=True)
+    rows = dict(zip((index.label_names[label] for label in labels), firsts.tolist(), strict=True))
+    names = [name for name, row in rows.items() if f"/{name}/" not in index.name(row)]
+    if any(re.match(r"""[\[({]['"]|\[.*,""", name) and name != _without_brackets(name) for name in names):
+        return True
+    for separator in (*SEPARATORS, " "):
+        if example := next((name for name in names if _parts(name, separator)[1:]), None):
+            recurs = _combines_words(names) if separator == " " else _parts_recur(names, separator)
+            if recurs and separator in ";|":
                 return True
-            if recurs or separator != ",":
+            if recurs or separator in ";|":
                 parts = " and ".join(map(repr, _parts(example, separator)[:3]))
                 raise two_readings(data, f"{example[:60]!r} is one class", f"it is the tags {parts}")
-    several = _images_with_several_labels(index) if names else Counter()
+    several = _images_with_several_labels(index)
     if len(several) >= CLEARLY_REPEATED * (len(index) - several.total() + len(several)):
         return bool(several)
     if several:
@@ -52,6 +62,25 @@ def two_readings(data: str, as_classes: str, as_tags: str) -> InputError:
     )
 
 
+def _are_marks(index: Index, data: str) -> bool:
+    """As a Dataset gives them: several numbers for each image, and all 0 or 1."""
+    rows, _, values = index.records.T
+    if not (index.datasets and len(index.label_names) > 1 and np.isin(values, (0, 1)).all()):
+        return False
+    if (np.bincount(rows.astype(np.int64), values) == 1).all():
+        raise InputError(
+            f"{data} can be read in two ways: each target has exactly one 1. For classes, give its place "
+            "instead. For tags, add --task tag."
+        )
+    return True
+
+
+def _combines_words(names: Collection[str]) -> bool:
+    """Names of classes share words too, but seldom in such a way that there are as many names as words."""
+    words = [name.split() for name in names]
+    return len(set(map(len, words))) > 1 and len(words) >= len({word for own in words for word in own})
+
+
 def settle_tags(items: Iterable[Item], data: str, reading: Reading) -> Iterator[Item]:
     """One item for each image. One of which nothing is known has no target."""
     images: dict[tuple[object, ...], tuple[Item, list[Tags]]] = {}
@@ -62,7 +91,7 @@ def settle_tags(items: Iterable[Item], data: str, reading: Reading) -> Iterator[
             yield item
     rows = [row for _, own in images.values() for row in own]
     listed = _split_cells({row.cell for row in rows}, len(rows) >= 1.2 * len(images), data, reading)
-    meaning = _meaning_of_marks({mark for row in rows for mark in row.marks.values()}, data, reading)
+    meaning = _meaning_of_marks(Counter(pair for row in rows for pair in row.marks.items()), data, reading)
     settled = [(item, _joined(own, listed, meaning, item)) for item, own in images.values()]
 
     counts = [(item.split, sum(mark == 1 for mark in tags.marks.values())) for item, tags in settled]
@@ -97,9 +126,17 @@ def _joined(rows: list[Tags], listed: dict[str, Tags], meaning: dict[float, floa
     return Tags(marks, lists_all=all(part.lists_all for part in parts))
 
 
-def _meaning_of_marks(marks: Collection[float], data: str, reading: Reading) -> dict[float, float]:
+def _meaning_of_marks(cells: Counter[tuple[str, float]], data: str, reading: Reading) -> dict[float, float]:
     """Something must say no. Where 0 does, a blank and -1 are unknown."""
+    marks = {mark for _, mark in cells}
     others = [mark for mark in (BLANK, -1.0) if mark in marks]
+    for (name, mark), count in cells.items() if 0 in marks else ():
+        if mark in others and count >= FEW_BLANKS and (name, 1) in cells and (name, 0) not in cells:
+            raise InputError(
+                f"{data} can be read in two ways: other columns say no with a 0, and {name!r} never does, so "
+                f"its {'blanks' if mark == BLANK else '-1'} may mean no or unknown. Write 0 for no, or "
+                "choose the columns with --targets."
+            )
     if 0 in marks or not others:
         return dict.fromkeys(others, math.nan)
     if others[1:]:
@@ -117,47 +154,47 @@ def _meaning_of_marks(marks: Collection[float], data: str, reading: Reading) -> 
 
 def _split_cells(cells: set[str], rows_repeat: bool, data: str, reading: Reading) -> dict[str, Tags]:
     """Each cell's tags. `name?` says that this one is unknown, and `?` alone that all others are."""
-    plain = {cell: _without_brackets(cell) for cell in cells}
-    texts = set(plain.values())
-    separator = reading.selection.tag_separator or _separator(texts, rows_repeat, data)
-    known = {part for text in texts for part in _parts(text, separator)}
+    if given := reading.selection.tag_separator:
+        names = {cell: _parts(_without_brackets(cell), given) for cell in cells}
+    else:
+        names = _split_as_found({cell: _without_brackets(cell) for cell in cells}, rows_repeat, data)
+    lists = [own for own in names.values() if own]
+    are_bits = all({*own} <= {"0", "1"} for own in lists) and len(set(map(len, lists))) == 1
+    if are_bits and any(len(set(own)) < len(own) for own in lists):
+        return {cell: tags_in([*map(int, own)])._replace(lists_all=False) for cell, own in names.items()}
+    return {
+        cell: Tags(
+            {name.rstrip("? "): math.nan if name.endswith("?") else 1.0 for name in own if name != "?"},
+            lists_all="?" not in own,
+        )
+        for cell, own in names.items()
+    }
 
-    def tags_of(text: str) -> Tags:
-        names = _parts(text, separator)
-        if not reading.selection.tag_separator:  # whoever typed some of the rows may have used another
-            names = [piece for name in names for piece in _known_pieces(name, known)]
-        marks = {name.rstrip("? "): math.nan if name.endswith("?") else 1.0 for name in names if name != "?"}
-        return Tags(marks, lists_all="?" not in names)
 
-    return {cell: tags_of(text) for cell, text in plain.items()}
-
-
-def _separator(cells: set[str], rows_repeat: bool, data: str) -> str:
-    for separator in SEPARATORS:
-        is_within_names = separator == "," and rows_repeat and not _parts_recur(cells, separator)
-        if any(separator in cell for cell in cells) and not is_within_names:
-            return separator
-    if not rows_repeat and _parts_recur(cells, " "):
-        example = min(cell for cell in cells if " " in cell)
+def _split_as_found(texts: dict[str, str], rows_repeat: bool, data: str) -> dict[str, list[str]]:
+    """Several people may have typed the table, each with a separator of their own."""
+    pieces = {cell: [x.strip() for x in re.split("[;|]", text) if x.strip()] for cell, text in texts.items()}
+    distinct = {piece for own in pieces.values() for piece in own}
+    is_parted = rows_repeat or any(len(own) > 1 for own in pieces.values())
+    has_commas = any("," in piece for piece in distinct)
+    if not (is_parted or has_commas) and _parts_recur(distinct, " "):
+        example = min(piece for piece in distinct if " " in piece)
         raise InputError(
             f"{data} can be read in two ways. With --tag-separator ' ', {example[:60]!r} is several tags. "
             "With --tag-separator ';' it is one. Add the flag that is right."
         )
-    return SEPARATORS[0]
-
-
-def _known_pieces(name: str, known: set[str]) -> list[str]:
-    pieces = [label_text(piece) for piece in re.split(f"[{SEPARATORS}]", name) if piece.strip()]
-    return pieces if known.issuperset(pieces) else [name]
+    separator = "," if not is_parted or _parts_recur(distinct, ",") else ";"
+    return {
+        cell: [name for piece in own for name in _parts(piece, separator)] for cell, own in pieces.items()
+    }
 
 
 def _without_brackets(cell: str) -> str:
-    """A list as pandas writes it."""
-    if not (cell.startswith("[") and cell.endswith("]")):
+    """A list, a tuple or a set as pandas writes it."""
+    if not (cell[:1] + cell[-1:] == "[]" or re.fullmatch(r"""\((['"].*)?\)|\{['"].*\}|set\(\)""", cell)):
         return cell
-    return ";".join(
-        "".join(found) for found in re.findall(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""", cell[1:-1])
-    )
+    found = re.findall(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""", cell.removeprefix("set")[1:-1])
+    return ";".join(map("".join, found))
 
 
 def _parts(cell: str, separator: str) -> list[str]:

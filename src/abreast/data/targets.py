@@ -17,7 +17,7 @@ UNNAMED_VALUE, UNNAMED_OBJECT = "value", "object"
 # How spreadsheets and data frames write an empty cell. "None" is a usual name for a class, so it stays one.
 _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "<NA>", "-"}
 BLANK = 2.0
-MARKS = {
+_MARKS = {
     **dict.fromkeys(("1", "true", "yes", "y", "x", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0),
     **dict.fromkeys(("0", "false", "no", "n"), 0.0),
     **dict.fromkeys(("?", "unknown"), math.nan),
@@ -76,9 +76,16 @@ def is_number(value: Any) -> bool:
 
 def mark_in(value: Any, name: str) -> float:
     """Whether an image has a tag. What `BLANK` and -1 mean shows only in the whole table."""
-    if (text := "[" if isinstance(value, list | dict) else label_text(value).lower()) not in MARKS:
+    if (mark := as_mark(value)) is None:
         raise ValueError(f"{name} must be 1, 0, or ? for unknown, not {str(value)[:40]!r}")
-    return MARKS[text]
+    return mark
+
+
+def as_mark(value: Any) -> float | None:
+    if isinstance(value, list | dict):
+        return None
+    text = label_text(value).lower()
+    return _MARKS.get(text if text in _MARKS or not _NUMBER.fullmatch(text) else f"{float(text):g}")
 
 
 def tags_in(value: Any) -> Tags:
@@ -89,8 +96,10 @@ def tags_in(value: Any) -> Tags:
         return Tags({name: mark_in(part, f"tag {name}") for name, part in value.items()}, lists_all=False)
     if isinstance(value, list):
         return Tags(dict.fromkeys(filter(None, map(label_text, value)), 1.0))
-    # A cell in a spreadsheet may have a line for each.
-    return Tags({}, label_text(re.sub(r"\s*\n\s*", ";", value.strip()) if isinstance(value, str) else value))
+    if not (isinstance(value, str) and label_text(value)):
+        return Tags({}, label_text(value))
+    # As it is, or `3,0` would be one number. A cell in a spreadsheet may have a line for each tag.
+    return Tags({}, ";".join(value.strip().splitlines()))
 
 
 class TargetReader:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.data.draws import Ints
 from abreast.engine.feed import Inputs, Pick, augmented_images
 from abreast.engine.worker import Worker
 from abreast.ledger import Stopwatch
@@ -15,16 +16,24 @@ class FeatureTable:
     def __init__(self, worker: Worker, shape: torch.Size, watch: Stopwatch) -> None:
         """`shape` is that of one image's features."""
         self._worker, self._shape, self._watch = worker, shape, watch
-        recipe = worker.recipe
         self._images = len(worker.dataset.train.array)
-        self._count = min(recipe.views * self._images, recipe.steps * recipe.batch_size)
-        self.bytes = self._count * shape.numel() * worker.backend.dtype.itemsize
+        self._keys = self._used_keys()
+        self.bytes = len(self._keys) * shape.numel() * worker.backend.dtype.itemsize
+
+    def _used_keys(self) -> Ints:
+        """Of the views that the run will use. Under balancing, an epoch does not bring every image."""
+        recipe, images = self._worker.recipe, self._images
+        used, end = np.zeros(recipe.views * images, bool), recipe.steps * recipe.batch_size
+        for start in range(0, end, images):
+            samples, views = self._worker.loader.pick(start, min(end, start + images))
+            used[views * images + samples] = True
+            if used.all():
+                break
+        return np.flatnonzero(used)
 
     def fill(self, report: Callable[[int, int], None]) -> int:
-        """Each replica computes a share of the views that the run will use, and returns how many."""
-        worker, backend, count = self._worker, self._worker.backend, self._count
-        samples, views = worker.loader.pick(0, count)
-        self._keys = np.sort(views * self._images + samples)
+        """Each replica computes a share of the views, and returns how many."""
+        worker, backend, count = self._worker, self._worker.backend, len(self._keys)
         views, samples = np.divmod(self._keys, self._images)
         shape = (count, *self._shape)
         self._features = torch.zeros(shape, dtype=backend.dtype, device=backend.device)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from abreast.data import augment
-from abreast.data.decode import UnreadableError, decode
+from abreast.data.decode import UnreadableError, decode, raw_image
 from abreast.data.resolution import least_side
+from abreast.data.samples import pixels_of
 from abreast.data.slim_preprocessing import preprocessed
 from abreast.data.user_code import is_given, not_given
-from abreast.data.user_dataset import encode
 from abreast.errors import InputError
 from abreast.events import Event, Note
 from abreast.library.packing import bare_copy
@@ -62,9 +62,9 @@ class Preprocess:
         """A path, a file's bytes, a PIL image, or an array."""
         recipe, is_path = self._recipe, isinstance(image, str | os.PathLike)
         try:
-            encoded = Path(image).read_bytes() if is_path else encode(image)
+            encoded = Path(image).read_bytes() if is_path else _encoded(image)
             pixels = decode(encoded, least_side(recipe, cropped=recipe.has_preprocessing))
-        except UnreadableError as reason:
+        except (UnreadableError, ValueError) as reason:
             raise InputError(f"{image if is_path else 'The image'} cannot be read: {reason}.") from None
         if recipe.has_preprocessing:
             fitted = preprocessed([pixels], None, recipe)[0]
@@ -75,6 +75,13 @@ class Preprocess:
             .permute(2, 0, 1)
             .contiguous()
         )
+
+
+def _encoded(image: Any) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    pixels = pixels_of(image)
+    return raw_image(pixels.tobytes(), *pixels.shape[:2])
 
 
 def _warn(event: Event) -> None:

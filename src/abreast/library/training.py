@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from abreast.data.user_code import is_given, not_given
 from abreast.errors import InputError
 from abreast.hardware.parcel import Parcel
 from abreast.library.calling import Callback, call
 from abreast.library.run import Place, Run, given_to, remembering, split_pins
 from abreast.recipe import RECIPE_SETTINGS, override
 from abreast.runs.claim import default_paths
-from abreast.runs.folder import open_run
 from abreast.runs.recipe_file import read_choices
 
 Data = Place | Dataset[Any] | Sequence[Any] | Callable[..., Any]
@@ -68,9 +66,6 @@ def resume(
     """Goes on with a run. `settings` are the flags of `abreast resume`, and the objects that it was given."""
     changes, pins, parcel = split_pins(settings, RECIPE_SETTINGS)
     parcel, path = Parcel(given_to(run) | parcel), Path(run)
-    for role, code in open_run(path).recipe.own_code.items():
-        if is_given(code) and role not in parcel:
-            raise not_given(role)
     call("resume", parcel, changes, pins, path, accept_changed_data, quiet=quiet, callbacks=callbacks)
     return remembering(path, parcel, quiet)
 

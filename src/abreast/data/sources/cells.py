@@ -10,9 +10,9 @@ from abreast.data.item import Box, Boxes, Item, Tags, Target
 from abreast.data.sources.columns import Columns
 from abreast.data.sources.reading import Reading
 from abreast.data.targets import (
-    MARKS,
     UNNAMED_OBJECT,
     TargetReader,
+    as_mark,
     is_number,
     label_text,
     mark_in,
@@ -37,13 +37,20 @@ def confirmed(columns: Columns, sample: Sequence[Sequence[Any]], reading: Readin
         is_number(part) and number_in(part, "") % 1 for cell in others for part in _parts(cell)
     )
     filled = sum(any(_is_filled(row[column]) for row in sample) for column in marks.values())
-    if columns.form != "marks" and (reading.selection.wanted_task or could_regress or filled < 2):
+    if columns.form != "marks" and (reading.selection.wanted_task or filled < 2):
         return _with_numbers(columns, sample, reading)
+    if columns.form != "marks" and could_regress:
+        raise InputError(
+            "The table can be read in two ways. With --task regress, all its numbers are targets. With "
+            f"--task tag, the columns {', '.join(list(marks)[:5])} are tags. Add the flag that is right."
+        )
     if filled < (2 if columns.task == "classify" else 1):
         raise InputError(columns.doubt)
     task = reading.selection.task or "tag"
+    rest = [name for name in columns.target if name not in marks]
+    left = f", and not {', '.join(rest[:20])}" * bool(rest)
     names = ", ".join(list(marks)[:20]) + " and more" * (len(marks) > 20)
-    reading.tell(Note(f"The {'tags' if task == 'tag' else 'classes'} are the columns {names}."))
+    reading.tell(Note(f"The {'tags' if task == 'tag' else 'classes'} are the columns {names}{left}."))
     return dataclasses.replace(columns, task=task, target=marks, form="marks")
 
 
@@ -171,5 +178,5 @@ def _is_filled(cell: Any) -> bool:
 def _are_marks(cells: Sequence[Any]) -> bool:
     """Mostly, so that a slip of the pen is refused in its row, and does not cost the whole column."""
     filled = [cell for cell in cells if _is_filled(cell)]
-    marks = sum(not isinstance(cell, list | dict) and label_text(cell).lower() in MARKS for cell in filled)
+    marks = sum(as_mark(cell) is not None for cell in filled)
     return 3 * marks >= 2 * len(filled)

@@ -59,14 +59,15 @@ BOX_NAMES = {
         ),
     ),
 }
-_TAG_LISTS = ("tags", "tag", "tag_names", "keywords")
+TAG_LISTS = ("tags", "tag", "tag_names", "keywords")
 _BOX_CLASSES = ("name", "category_name", "class_label", "category_id", "object")
 _BESIDE_BOXES = {
     "crowd": ("iscrowd", "crowd", "difficult"),
     "height": ("image_height", "height"),
     "width": ("image_width", "width"),
 }
-_NO_TARGETS = re.compile(r"|id|index|idx|unnamed\d*|row|no|frame|time(stamp)?|image(id|height|width|format)")
+_NO_TAGS = re.compile(r"|id|index|idx|unnamed\d*|image(id|height|width|format)")
+_NO_TARGETS = re.compile(rf"{_NO_TAGS.pattern}|row|no|frame|time(stamp)?")
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
             if (column := names.first_of(usual)) is not None and column not in box[1]:
                 roles[role] = column
         return columns("detect", roles, box[0])
-    listed = None if selection.label_column or task == "regress" else names.first_of(_TAG_LISTS)
+    listed = None if selection.label_column or task == "regress" else names.first_of(TAG_LISTS)
     if listed is not None and (label is None or task == "tag"):
         return columns(task or "tag", {"label": listed})
     if label is not None and not (selection.angles and names.plain[label] != plain_name(selection.angles[0])):
@@ -141,7 +142,10 @@ def find_columns(header: Sequence[str], origin: str, reading: Reading) -> Column
         header[column]: names.given(header[column], "--targets")
         for column, name in enumerate(names.plain)
         if column not in (image, split, group)
-        and not (_NO_TARGETS.fullmatch(name) or re.search(r"(?i)[_\s-](id|idx|index)$", header[column]))
+        and not (
+            (_NO_TAGS if task == "tag" else _NO_TARGETS).fullmatch(name)
+            or re.search(r"(?i)[_\s-](id|idx|index)$", header[column])
+        )
     }
     doubts = {
         "regress": names.lack("of numbers.", "--targets"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from abreast.data.item import Item
 from abreast.data.layout import is_image
-from abreast.data.sources.columns import Columns, find_columns, names_for, plain_name
+from abreast.data.sources.columns import TAG_LISTS, Columns, find_columns, names_for, plain_name
 from abreast.data.sources.decimals import Decimals, holds_text
 from abreast.data.sources.reading import Reading
 from abreast.data.sources.table import Row, Table, read_table
@@ -40,7 +40,7 @@ def read_text_table(path: Path, reading: Reading, origin: str = "") -> Iterator[
 def _find_header(top: Sequence[str], reading: Reading) -> tuple[int, str, list[str]]:
     """Lines to skip, delimiter and names: from the first line that names the most of what is needed."""
     wanted = [set(names_for(role, reading)) for role in ("image", "label")]
-    wanted[1] |= {"tags"}
+    wanted[1] |= set(map(plain_name, TAG_LISTS))
     wanted.append(set(map(plain_name, reading.selection.targets)))
     readings = [
         (number + 1, delimiter, [cell.strip() for cell in _cells(line[:10_000], delimiter)])
@@ -50,6 +50,9 @@ def _find_header(top: Sequence[str], reading: Reading) -> tuple[int, str, list[s
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
         names = set(map(plain_name, candidate[2]))
+        names = (
+            set() if re.search(r"(?i)\.(jpe?g|png)\b", " ".join(candidate[2])) else names
+        )  # a row, whatever it says
         return sum(bool(names & usual) for usual in wanted), sum(map(bool, candidate[2]))
 
     best = max(readings, key=merit)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from abreast.data.decode import UnreadableError
-from abreast.data.item import Boxes, Item, Packing, Place, Target
+from abreast.data.item import Boxes, Item, Packing, Place, Tags, Target
 from abreast.data.probing import Tried, tried_samples
 from abreast.data.sources.columns import class_names, refuse_groups, split_of
 from abreast.data.sources.reading import Reading
@@ -43,6 +43,8 @@ def _named(target: Target, names: dict[str, str]) -> Target:
     if isinstance(target, Boxes):
         boxes = tuple(box._replace(label=names.get(box.label, box.label)) for box in target.boxes)
         return target._replace(boxes=boxes)
+    if isinstance(target, Tags):
+        return target._replace(marks={names.get(name, name): mark for name, mark in target.marks.items()})
     return names.get(target, target) if isinstance(target, str) else target
 
 
