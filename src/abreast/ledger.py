@@ -1,11 +1,19 @@
-"""The ledger: every second of a replica's wall time, booked to one phase."""
+"""The ledger: every second of a replica's wall time, booked to one phase.
+
+It is kept in watched scripts too, so it needs only the standard library of Python 3.10.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from typing import Self
 
 PHASES = ("startup", "input", "copy", "compute", "exchange", "peers", "eval", "checkpoint", "other")
 
@@ -138,11 +146,19 @@ class Stopwatch:
 
     def _change_to(self, account: str) -> None:
         self._announce(PHASE_OF[account])
-        self._marks.append((account, self._mark()))
+        self.enter(account, self._mark())
+
+    def enter(self, account: str, mark: Mark) -> None:
+        """A change of account that was marked earlier, though after all those before it."""
+        self._marks.append((account, mark))
 
     def read(self, *, wait: bool = False) -> Books:
         """The books as far as the device has got, or with `wait` up to this moment."""
-        self._marks.append((self._marks[-1][0], self._mark()))
+        self.enter(self._marks[-1][0], self._mark())
+        return self.booked(wait=wait)
+
+    def booked(self, *, wait: bool = False) -> Books:
+        """The same, but only up to the last change of account."""
         if wait:
             self._marks[-1][1].wait()
         while len(self._marks) > 1 and self._marks[1][1].reached():

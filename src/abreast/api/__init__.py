@@ -8,6 +8,7 @@ from abreast.api.looking import look_at_devices
 from abreast.api.reporting import report
 from abreast.api.training import resume, train
 from abreast.api.using import evaluate, follow, predict
+from abreast.api.watching import report_scripts, why_script, why_watched
 
 __all__ = [
     "adopt",
@@ -19,10 +20,13 @@ __all__ = [
     "look_at_devices",
     "predict",
     "report",
+    "report_scripts",
     "resume",
     "score_start",
     "timeline_of",
     "train",
     "why_recipe",
     "why_run",
+    "why_script",
+    "why_watched",
 ]

@@ -1,50 +1,94 @@
-"""Say why a run was not faster, and what would help."""
+"""Say why a run, or any PyTorch script, was not faster, and what would help."""
 
 import argparse
 import dataclasses
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from abreast import api
 from abreast.cli.flags import Parser, choices, given, pins, print_json
+from abreast.diagnosis.script.verdict import ScriptDiagnosis
 from abreast.diagnosis.verdict import Diagnosis
 from abreast.errors import InputError
+from abreast.ledger import Span
 from abreast.plan import PIN_SETTINGS
 from abreast.recipe import RECIPE_SETTINGS
-from abreast.report.display import display
+from abreast.report.display import Display, display, stderr_console
 from abreast.report.text import printable
 from abreast.report.trace import write_trace
-from abreast.report.why_text import verdict_text, why_lines
+from abreast.report.why_text import script_lines, verdict_text, why_lines
 from abreast.runs.folder import holds_run
-from abreast.settings import flag
+from abreast.runs.sighting import WARM_UP_STEPS
+from abreast.runs.watched import holds_watched
+from abreast.settings import Setting, flag, whole
 
 DEFAULT_TRACE = "trace.json"
+EXAMPLE = "abreast why -- python train.py"
+
+_STOP = {"steps": Setting(whole(WARM_UP_STEPS + 1, 100_000), "N", "after which a script is stopped")}
 
 
 def add_flags(parser: Parser) -> None:
-    parser.usage = "abreast why RUN [--try] [--trace [FILE]]\n       abreast why DATA [the flags of train]"
+    parser.usage = (
+        "abreast why RUN [--try] [--trace [FILE]]\n"
+        "       abreast why DATA [the flags of train]\n"
+        "       abreast why [--steps N] [--try] [--run DIR] -- python train.py [its flags]"
+    )
     parser.add_argument(
         "--try", dest="tries", action="store_true", help="measure the remedies, and keep the best"
     )
     parser.add_argument(
         "--trace", nargs="?", const=DEFAULT_TRACE, metavar="FILE", help="write a timeline for ui.perfetto.dev"
     )
+    parser.add_argument(
+        "--run", type=Path, metavar="DIR", help="where to write of a script; else under runs/"
+    )
     parser.add_json()
     parser.add_recipe()
     parser.add_pins()
 
 
+def parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    """All that follows `--` is someone else's command line."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    if end == len(arguments) and _is_command(arguments):
+        raise InputError(f"Put -- before a command, as in: {EXAMPLE}")
+    values = parser.parse_all(arguments[:end])
+    values.command = arguments[end + 1 :] if end < len(arguments) else None
+    return values
+
+
 def run(values: argparse.Namespace) -> None:
-    if not (values.data or values.recipe):
-        raise InputError("Name a run, as in: abreast why RUN. Or name data, with the flags of train.")
     trace = Path(values.trace) if values.trace else None
     if trace and trace.exists() and not _is_trace(trace):
         raise InputError(
             f"{trace} exists and is no timeline, so it is left as it is. Name another with --trace."
         )
+    if values.command is not None:
+        _watch(values, trace)
+    elif values.run:
+        raise InputError(f"--run is for a script, as in: {EXAMPLE}. A run is named without it.")
+    elif values.data and holds_watched(path := Path(values.data)):
+        if flags := _other_flags(values, "data") + ["try"] * values.tries:
+            raise InputError(
+                f"{path} is of a script, so {flag(flags[0])} cannot apply. Give its command again."
+            )
+        _show_script(api.why_watched(path), path, values, trace)
+    else:
+        _explain_training(values, trace)
+
+
+def _explain_training(values: argparse.Namespace, trace: Path | None) -> None:
+    if not (values.data or values.recipe):
+        raise InputError(
+            f"Name a run, as in: abreast why RUN. Or data, with the flags of train. Or a script: {EXAMPLE}"
+        )
     with display() as tell:
         if values.data and holds_run(path := Path(values.data)):
-            if flags := [name for name in given(values, RECIPE_SETTINGS | PIN_SETTINGS) if name != "data"]:
+            if flags := _other_flags(values, "data"):
                 raise InputError(
                     f"{path} is a run, so {flag(flags[0])} cannot apply. Give its DATA to try other flags."
                 )
@@ -52,14 +96,73 @@ def run(values: argparse.Namespace) -> None:
             diagnosis = api.why_run(path, tell, try_remedies=values.tries)
         else:
             diagnosis, spans = api.why_recipe(choices(values), pins(values), tell, try_remedies=values.tries)
+    _show(_document(diagnosis) if values.json else why_lines(diagnosis), trace, spans)
+
+
+def _watch(values: argparse.Namespace, trace: Path | None) -> None:
+    """Leaves with the script's own exit status."""
+    if not values.command:
+        raise InputError(f"Name a command after --, as in: {EXAMPLE}")
+    if flags := _other_flags(values, "steps"):
+        what = repr(values.data) if values.data else flag(flags[0])
+        raise InputError(f"{what} cannot apply to a script. Its own arguments go after --, as in: {EXAMPLE}")
+    outcome = api.why_script(
+        values.command,
+        Display(stderr_console(), live=None),  # the terminal is the script's
+        steps=given(values, _STOP).get("steps"),
+        folder=values.run,
+        try_remedies=values.tries,
+        spare_stdout=values.json,
+    )
+    if outcome.diagnosis and outcome.folder:
+        print(end="" if values.json else "\n")
+        _show_script(outcome.diagnosis, outcome.folder, values, trace, status=outcome.status)
+    elif values.json:
+        print_json({"verdict": None, "text": outcome.why_none, "findings": [], "status": outcome.status})
+    else:
+        print("abreast:", printable(outcome.why_none), file=sys.stderr)
+    sys.stdout.flush()
+    if outcome.status:
+        sys.exit(outcome.status)
+
+
+def _show_script(
+    diagnosis: ScriptDiagnosis, folder: Path, values: argparse.Namespace, trace: Path | None, **more: int
+) -> None:
+    script = diagnosis.run
+    document = _verdict_document(diagnosis) | {
+        "replicas": len(script.processes),
+        "steps": script.steps,
+        "images_per_second": script.images_per_second,
+        "notes": diagnosis.caveats,
+        "run": str(folder),
+    }
+    lines = [*script_lines(diagnosis), "", f"`abreast report {folder}` makes a page of this."]
+    spans = {process.rank: process.spans for process in script.processes}
+    _show(document | more if values.json else lines, trace, spans)
+
+
+def _show(
+    answer: dict[str, Any] | Iterable[str], trace: Path | None, spans: Mapping[int, Sequence[Span]]
+) -> None:
     if trace:
         write_trace(trace, spans)
-    if values.json:
-        print_json(_document(diagnosis) | ({"trace": str(trace)} if trace else {}))
+    if isinstance(answer, dict):
+        print_json(answer | ({"trace": str(trace)} if trace else {}))
     else:
-        print(*map(printable, why_lines(diagnosis)), sep="\n")
+        print(*map(printable, answer), sep="\n")
         if trace:
             print(f"\nOpen {printable(str(trace))} at https://ui.perfetto.dev")
+
+
+def _other_flags(values: argparse.Namespace, allowed: str) -> list[str]:
+    names = (*RECIPE_SETTINGS, *PIN_SETTINGS, *["recipe"] * (allowed != "data"))
+    return [name for name in names if name != allowed and getattr(values, name, None) is not None]
+
+
+def _is_command(arguments: list[str]) -> bool:
+    first = arguments[0] if arguments else ""
+    return bool(re.fullmatch(r"python[\d.]*|torchrun|accelerate", first)) and not Path(first).exists()
 
 
 def _is_trace(path: Path) -> bool:
@@ -70,7 +173,7 @@ def _is_trace(path: Path) -> bool:
         return False
 
 
-def _document(diagnosis: Diagnosis) -> dict[str, Any]:
+def _verdict_document(diagnosis: Diagnosis | ScriptDiagnosis) -> dict[str, Any]:
     run = diagnosis.run
     return {
         "verdict": diagnosis.verdict,
@@ -78,6 +181,12 @@ def _document(diagnosis: Diagnosis) -> dict[str, Any]:
         "findings": [dataclasses.asdict(finding) for finding in diagnosis.findings],
         "ledger": run.mean.ledger,
         "ledgers": [books.ledger for books in run.books],
+    }
+
+
+def _document(diagnosis: Diagnosis) -> dict[str, Any]:
+    run = diagnosis.run
+    return _verdict_document(diagnosis) | {
         "batch_size": run.recipe.batch_size,
         "replicas": run.plan.replicas,
         "images_per_second": run.accounted.images_per_second,

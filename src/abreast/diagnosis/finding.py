@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from abreast.runs.sighting import Site
 from abreast.settings import flag
 
 
@@ -16,6 +17,7 @@ class Finding:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # the remedy, if flags can bring it
     changes_recipe: bool = False  # and so the result: such a remedy is never applied unasked
     measured: float | None = None  # the gain when it was tried
+    site: Site | None = None  # the line of a watched script that it is about
 
 
 def flags_text(settings: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """All that is known of how a run spent its time."""
 
+import abc
 import functools
 from dataclasses import dataclass
 
@@ -10,16 +11,12 @@ from abreast.recipe import Recipe
 from abreast.runs.folder import PlanRecord
 
 
-@dataclass(frozen=True)
-class Observed:
-    recipe: Recipe
-    plan: PlanRecord
-    accounted: Accounted
-    train_images: int
+class Booked(abc.ABC):
+    """The books of all replicas, and what follows from them alone."""
 
     @property
-    def books(self) -> tuple[Books, ...]:
-        return self.accounted.books
+    @abc.abstractmethod
+    def books(self) -> tuple[Books, ...]: ...
 
     @functools.cached_property
     def mean(self) -> Books:
@@ -31,10 +28,6 @@ class Observed:
         return max(1e-9, sum(self.mean.ledger.values()) - self.mean.startup - self.mean.last_save)
 
     @property
-    def step_seconds(self) -> float:
-        return self.seconds / self.accounted.steps
-
-    @property
     def images(self) -> float:
         return sum(books.images for books in self.books)
 
@@ -43,15 +36,31 @@ class Observed:
         """The seconds in which each replica that has had work computes an image."""
         return {rank: books.slices / books.images for rank, books in enumerate(self.books) if books.images}
 
-    @property
-    def cores_each(self) -> int:
-        return max(1, self.plan.machine.usable_cores * self.plan.machines // self.plan.replicas)
-
     def gain(self, saved: float) -> float:
         return self.seconds / max(self.seconds - saved, 0.01 * self.seconds)
 
     def share(self, seconds: float) -> str:
         return f"{seconds / self.seconds:.0%}"
+
+
+@dataclass(frozen=True)
+class Observed(Booked):
+    recipe: Recipe
+    plan: PlanRecord
+    accounted: Accounted
+    train_images: int
+
+    @property
+    def books(self) -> tuple[Books, ...]:
+        return self.accounted.books
+
+    @property
+    def step_seconds(self) -> float:
+        return self.seconds / self.accounted.steps
+
+    @property
+    def cores_each(self) -> int:
+        return max(1, self.plan.machine.usable_cores * self.plan.machines // self.plan.replicas)
 
     def gpu_of(self, rank: int) -> Gpu | None:
         if not self.plan.on_gpus or self.plan.machines > 1:

@@ -5,6 +5,7 @@ import math
 
 from abreast.diagnosis.observed import Observed
 from abreast.diagnosis.processor import is_oversubscribed
+from abreast.ledger import stepping_seconds
 from abreast.planner import costs
 
 
@@ -22,13 +23,20 @@ def predictions(run: Observed) -> list[Prediction]:
     replicas, batch = run.plan.replicas, run.recipe.batch_size
     counts = sorted({replicas, *(2**power for power in range(max(4, (4 * replicas).bit_length())))})
     least = 2 if run.plan.model.live_norm else 1
+    # The ledger includes the slow first steps, and the speed that these are compared with does not.
+    booked = run.accounted.steps * batch / max(stepping_seconds(books.ledger) for books in run.books)
+    when_warm = run.accounted.images_per_second / booked
+
+    def steps_a_second(count: int, images_each: float) -> float:
+        return when_warm / _step_seconds(run, count, images_each)
+
     return [
         Prediction(
             count,
-            batch / _step_seconds(run, count, math.ceil(batch / count))
+            batch * steps_a_second(count, math.ceil(batch / count))
             if batch >= least * count or count == 1
             else None,
-            count * batch / replicas / _step_seconds(run, count, batch / replicas),
+            count * batch / replicas * steps_a_second(count, batch / replicas),
         )
         for count in counts
     ]

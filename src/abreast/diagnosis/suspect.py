@@ -1,6 +1,6 @@
 """One place where time may be going, and the look that finds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from abreast.diagnosis.finding import Finding, flags_text
@@ -16,6 +16,13 @@ class Suspect(NamedTuple):
 
 
 Look = Callable[[Observed], Iterator[Suspect]]
+
+
+def judged(suspects: Sequence[Suspect], seconds: float) -> tuple[str, list[Finding]]:
+    """The phase whose fault loses the most, or `compute` if none loses much; and the findings, by gain."""
+    costly = [suspect for suspect in suspects if suspect.lost >= LEAST_SHARE * seconds]
+    verdict = max(costly, key=lambda suspect: suspect.lost).finding.phase if costly else "compute"
+    return verdict, sorted((s.finding for s in suspects), key=lambda finding: -(finding.gain or 0))
 
 
 def with_flags(

@@ -6,7 +6,7 @@ from abreast.diagnosis import loading, pauses, processor, rendering, replicas
 from abreast.diagnosis.finding import Finding
 from abreast.diagnosis.observed import Observed
 from abreast.diagnosis.scaling import Prediction, predictions
-from abreast.diagnosis.suspect import LEAST_SHARE, Look
+from abreast.diagnosis.suspect import LEAST_SHARE, Look, judged
 
 LOOKS: tuple[Look, ...] = (
     loading.slow_input,
@@ -42,8 +42,7 @@ class Diagnosis:
 
 def diagnose(run: Observed) -> Diagnosis:
     suspects = [s for look in LOOKS for s in look(run) if s.lost >= LEAST_SHARE * run.seconds]
-    verdict = max(suspects, key=lambda suspect: suspect.lost).finding.phase if suspects else "compute"
-    findings = sorted((suspect.finding for suspect in suspects), key=lambda finding: -(finding.gain or 0))
+    verdict, findings = judged(suspects, run.seconds)
     scaling, alone = predictions(run), run.plan.replicas == 1
     one = run.accounted.images_per_second if alone else scaling[0].same_batch
     assert one

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from abreast.diagnosis.script.observed import Script
+from abreast.diagnosis.script.verdict import ScriptDiagnosis
 from abreast.diagnosis.verdict import Diagnosis
+from abreast.ledger import Ledger
 from abreast.report.text import count, duration, finding_lines, ledger_lines, plan_text, speed_text, wrapped
 
 _VERDICTS = {
@@ -16,13 +19,15 @@ _VERDICTS = {
     "checkpoint": "saving holds the training up",
     "other": "the steps are too short for the loop around them",
 }
+_SCRIPT_VERDICTS = _VERDICTS | {"other": "the time goes into the script's own code, outside the model"}
 
 
-def verdict_text(diagnosis: Diagnosis) -> str:
+def verdict_text(diagnosis: Diagnosis | ScriptDiagnosis) -> str:
+    verdicts = _VERDICTS if isinstance(diagnosis, Diagnosis) else _SCRIPT_VERDICTS
     healthy = (
         " Nothing else holds it up: only more devices, a smaller model or smaller images would be faster."
     )
-    return f"{diagnosis.verdict}: {_VERDICTS[diagnosis.verdict]}.{healthy * (not diagnosis.findings)}"
+    return f"{diagnosis.verdict}: {verdicts[diagnosis.verdict]}.{healthy * (not diagnosis.findings)}"
 
 
 def why_lines(diagnosis: Diagnosis) -> Iterator[str]:
@@ -51,6 +56,49 @@ def why_lines(diagnosis: Diagnosis) -> Iterator[str]:
         "a batch that grows with them": [rounded_speed(p.grown_batch) for p in diagnosis.predictions],
     }
     yield from (f"  {name:<31}" + "".join(f"{cell:>9}" for cell in cells) for name, cells in rows.items())
+
+
+def script_lines(diagnosis: ScriptDiagnosis) -> Iterator[str]:
+    script = diagnosis.run
+    yield from wrapped(verdict_text(diagnosis), "verdict ", " " * 8)
+    for name, text in script_facts(script).items():
+        yield from wrapped(text, f"{name:<8}", " " * 8)
+    yield ""
+    yield f"After {duration(script.mean.startup)} of start-up, {watched_text(script)}:"
+    yield from ledger_lines(after_startup(script.mean.ledger))
+    if diagnosis.findings:
+        yield ""
+        yield from finding_lines(diagnosis.findings)
+    if diagnosis.caveats:
+        yield ""
+    for caveat in diagnosis.caveats:
+        yield from wrapped(caveat, "note    ", " " * 8)
+
+
+def script_facts(script: Script) -> dict[str, str]:
+    first, model, processes = script.first, script.model, len(script.processes)
+    devices = ", ".join(dict.fromkeys(process.device for process in script.processes))
+    where = f"of {count(first.host.threads, 'thread')} on the CPU" if script.on_cpu else f"on {devices}"
+    parts = [f"{processes} process{'es' * (processes > 1)} {where}"]
+    if model:
+        parts += [f"{model.name} in {model.precision}", *["channels-last"] * model.is_channels_last]
+    parts.append(count(first.loader.workers, "loader worker") if first.loader else "no DataLoader")
+    speed = script.each_step(script.seconds)
+    if script.images:
+        speed = (
+            f"{speed_text(script.images_per_second)}, {speed} of {script.images / script.steps:,.0f} images"
+        )
+    return {"script": script.watched.command, "set-up": ", ".join(parts), "speed": speed}
+
+
+def watched_text(script: Script) -> str:
+    seconds = f"{script.seconds:.1f} s" if script.seconds < 10 else duration(script.seconds)
+    return f"{count(script.steps, 'step')} took {seconds}"
+
+
+def after_startup(ledger: Ledger) -> Ledger:
+    """Only the first steps of a script are watched, and its start-up would dwarf them."""
+    return {phase: seconds for phase, seconds in ledger.items() if phase != "startup"}
 
 
 def rounded_speed(images_per_second: float | None) -> str:

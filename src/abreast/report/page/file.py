@@ -1,11 +1,12 @@
 """The page as a file. It replaces an earlier page, and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from abreast.diagnosis.script.verdict import ScriptDiagnosis
 from abreast.errors import InputError
 from abreast.report.dossier import Dossier
-from abreast.report.page.document import OPENING, document
+from abreast.report.page.document import OPENING, document, scripts_document
 from abreast.runs.files import partial_name, replacing
 
 
@@ -24,7 +25,14 @@ def check_place(path: Path) -> None:
 
 
 def write_page(path: Path, dossiers: Sequence[Dossier]) -> None:
-    text = document(dossiers)
+    _write(path, document(dossiers))
+
+
+def write_scripts_page(path: Path, diagnoses: Mapping[str, ScriptDiagnosis]) -> None:
+    _write(path, scripts_document(diagnoses))
+
+
+def _write(path: Path, text: str) -> None:
     try:
         with replacing(path) as partial:
             partial.write_text(text, encoding="utf-8")

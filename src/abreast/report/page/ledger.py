@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from abreast.data.draws import Floats
+from abreast.diagnosis.script.verdict import ScriptDiagnosis
 from abreast.ledger import PHASES, Ledger
 from abreast.report.dossier import Dossier
 from abreast.report.page.axis import Axis, round_step
 from abreast.report.page.chart import key, legend
 from abreast.report.page.markup import Markup, aside, left_out, table, tag
 from abreast.report.text import PHASE_MEANINGS
+from abreast.report.why_text import watched_text
 from abreast.runs.history import Stint
 
 MOST_COLUMNS = 100
@@ -65,15 +67,36 @@ def ledger_over_time(dossier: Dossier, width: int) -> Iterator[Markup]:
     totals = np.zeros((max(len(period.seconds) for period in spent), len(PHASES)))
     for period in spent:
         totals[: len(period.seconds)] += period.seconds
-    yield _lanes(_merged(spent), len(totals), width)
-    titles = ["seconds", *(key(phase, phase) for phase in PHASES)]
-    rows = ([f"replica {rank}", *(f"{seconds:,.1f}" for seconds in own)] for rank, own in enumerate(totals))
-    yield table(titles, rows, "numbers ledger")
+    yield from _lanes_and_totals(spent, totals, width)
     restarted = sum(period.opens_stint for period in spent) > 1
     yield aside(
         "A column shows how a replica's time was shared between two accounts, which come every 10 s.",
         " An upright line is a restart; the time in which no command ran is cut out." * restarted,
     )
+
+
+def script_ledger(diagnosis: ScriptDiagnosis, width: int) -> Iterator[Markup]:
+    script = diagnosis.run
+    totals = np.array([list(books.ledger.values()) for books in script.books])
+    startup, exchange, peers = map(PHASES.index, ("startup", "exchange", "peers"))
+    histories = zip(*(process.history for process in script.processes), strict=False)
+    so_far = np.array([[[ledger.get(p, 0.0) for p in PHASES] for ledger in moment] for moment in histories])
+    so_far = so_far.reshape(-1, *totals.shape)
+    # A process books its meetings as waiting. What the exchange took of them is known only in all.
+    share = totals[:, exchange] / (totals[:, exchange] + totals[:, peers]).clip(min=1e-9)
+    so_far[..., exchange], so_far[..., peers] = so_far[..., peers] * share, so_far[..., peers] * (1 - share)
+    parts = np.diff([np.zeros_like(totals), *so_far, totals], axis=0).clip(min=0)
+    parts[..., startup] = 0
+    yield from _lanes_and_totals([Period(part, False) for part in parts], totals, width)
+    yield aside(f"After start-up, which is not drawn, {watched_text(script)}. No later step was watched.")
+
+
+def _lanes_and_totals(spent: Sequence[Period], totals: Floats, width: int) -> Iterator[Markup]:
+    if any(period.length for period in spent):
+        yield _lanes(_merged(spent), len(totals), width)
+    titles = ["seconds", *(key(phase, phase) for phase in PHASES)]
+    rows = ([f"replica {rank}", *(f"{seconds:,.1f}" for seconds in own)] for rank, own in enumerate(totals))
+    yield table(titles, rows, "numbers ledger")
 
 
 def _merged(spent: Sequence[Period]) -> list[Period]:

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from abreast.data.passwords import without_passwords
 from abreast.diagnosis.finding import flags_text
+from abreast.diagnosis.script.verdict import ScriptDiagnosis
+from abreast.hardware.cards import gigabytes
+from abreast.hardware.machine import Machine
 from abreast.plan import Decision, Pins
 from abreast.report.dossier import Dossier, Missing
 from abreast.report.page.markup import Markup, aside, left_out, table, tag
 from abreast.report.text import count, plan_text
-from abreast.runs.folder import PlanRecord
 
 MOST_REMARKS = 100
 
@@ -21,7 +23,7 @@ def plan(dossier: Dossier) -> Iterator[Markup]:
         yield left_out(record.why)
     else:
         pinned = {name: value for name, value in vars(record.pins).items() if value != getattr(Pins, name)}
-        facts = {"plan": plan_text(record), "machine": _machine(record), "pinned": flags_text(pinned)}
+        facts = {"plan": plan_text(record), "machine": _machine(record.machine), "pinned": flags_text(pinned)}
         yield table([], ([name, text] for name, text in facts.items() if text))
         if record.decisions:
             yield table(["option", "", "measured", "why"], map(_decision, record.decisions), "decisions")
@@ -44,8 +46,21 @@ def recipes(dossiers: Sequence[Dossier], names: Sequence[Markup]) -> Iterator[Ma
     yield tag("details", tag("summary", "All settings"), table(titles, (row for row in rows if any(row[1:]))))
 
 
-def _machine(record: PlanRecord) -> str:
-    machine = record.machine
+def sightings(diagnosis: ScriptDiagnosis) -> Iterator[Markup]:
+    """Of a script's first process."""
+    script, loader = diagnosis.run, diagnosis.run.first.loader
+    facts = [["machine", _machine(script.watched.machine)]]
+    if loader:
+        arguments = f"num_workers={loader.workers}, persistent_workers={loader.is_persistent}"
+        facts.append(["DataLoader", f"{loader.site}, with {arguments}, pin_memory={loader.is_pinned}"])
+    facts += [[m.name, f"{m.site}, with {gigabytes(m.trained_bytes)} to train"] for m in script.first.models]
+    yield table([], facts)
+    if calls := sorted(script.first.calls, key=lambda call: -call.seconds)[:MOST_REMARKS]:
+        rows = ([str(c.site), c.name, f"{c.steps:,}", f"{c.times:,}", f"{c.seconds:,.2f}"] for c in calls)
+        yield table(["line", "calls", "in steps", "times", "seconds"], rows, "numbers")
+
+
+def _machine(machine: Machine) -> str:
     gpus = (f"{number} x {name}" for name, number in Counter(gpu.name for gpu in machine.gpus).items())
     cores = count(machine.usable_cores, "core") + f" of {machine.processor}" * bool(machine.processor)
     return ", ".join([*gpus, cores])

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from abreast.diagnosis.finding import Finding
+from abreast.diagnosis.script.verdict import ScriptDiagnosis
+from abreast.diagnosis.verdict import Diagnosis
 from abreast.report.dossier import Dossier, Missing
 from abreast.report.page.ledger import ledger_bar
-from abreast.report.page.markup import Markup, left_out, table, tag, with_code
+from abreast.report.page.markup import Markup, aside, left_out, table, tag, with_code
 from abreast.report.scores import metrics_text
 from abreast.report.text import duration, speed_text
-from abreast.report.why_text import verdict_text
+from abreast.report.why_text import after_startup, verdict_text
 
 
 def verdict(dossier: Dossier) -> Iterator[Markup]:
@@ -16,23 +18,32 @@ def verdict(dossier: Dossier) -> Iterator[Markup]:
     if isinstance(diagnosis, Missing):
         yield left_out(diagnosis.why)
         return
+    yield from _verdict(diagnosis)
+    yield ledger_bar(diagnosis.run.mean.ledger)
+
+
+def script_verdict(diagnosis: ScriptDiagnosis) -> Iterator[Markup]:
+    yield from _verdict(diagnosis)
+    yield ledger_bar(after_startup(diagnosis.run.mean.ledger))
+    yield from (aside(with_code(caveat)) for caveat in diagnosis.caveats)
+
+
+def _verdict(diagnosis: Diagnosis | ScriptDiagnosis) -> Iterator[Markup]:
     phase, _, words = verdict_text(diagnosis).partition(":")
     yield tag("p", tag("b", phase), ":", words, kind=f"verdict {phase}")
     if diagnosis.findings:
         yield tag("ol", map(_finding, diagnosis.findings), kind="findings")
-    yield ledger_bar(diagnosis.run.mean.ledger)
 
 
-def figures(dossiers: Sequence[Dossier], names: Sequence[Markup]) -> Markup:
+def figures(each: Sequence[dict[str, str]], names: Sequence[Markup]) -> Markup:
     """Tiles for one run, and a table for several."""
-    each = list(map(_figures, dossiers))
     if len(each) == 1:
         tiles = (tag("div", tag("dt", name), tag("dd", text)) for name, text in each[0].items() if text)
         return tag("dl", tiles, kind="tiles")
     return table(["", *names], ([name, *(own[name] or "-" for own in each)] for name in each[0]))
 
 
-def _figures(dossier: Dossier) -> dict[str, str]:
+def run_figures(dossier: Dossier) -> dict[str, str]:
     history, recipe, diagnosis = dossier.history, dossier.run.recipe, dossier.diagnosis
     seen = None if isinstance(diagnosis, Missing) else diagnosis.run
     resumed = len(history.stints) > 1
@@ -48,6 +59,7 @@ def _figures(dossier: Dossier) -> dict[str, str]:
 
 def _finding(finding: Finding) -> Markup:
     remarks = [f"predicted {finding.gain:.2f}x"] if finding.gain else []
+    remarks += [f"measured {finding.measured:.2f}x"] if finding.measured else []
     remarks += ["changes the result"] * finding.changes_recipe
     badges = ((" ", tag("span", remark, kind="badge")) for remark in remarks)
     return tag("li", finding.text, tag("p", with_code(finding.remedy), badges, kind="remedy"))

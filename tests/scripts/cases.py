@@ -1,0 +1,62 @@
+"""The ways to start these scripts, and what must be said of each fault."""
+
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).absolute().parent
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--standalone"]
+
+# What comes before the script, the script, and its environment.
+WAYS = {
+    "plain": ([], "plain.py", {}),
+    "forked": ([], "plain.py", {"FORK": "2"}),
+    "torchrun": (TORCHRUN, "plain.py", {}),
+    "bare": ([], "bare.py", {}),
+    "lightning": ([], "lit.py", {}),
+    "lightning-2": ([], "lit.py", {"PROCESSES": "2"}),
+    "accelerate": ([], "accel.py", {}),
+    "accelerate-2": (TORCHRUN, "accel.py", {}),
+}
+
+# The finding's phase, the comment on its line, and words of its remedy.
+FAULTS = {
+    "slow-loader": ("input", "loader", "num_workers="),
+    "restarts": ("input", "loader", "pass persistent_workers=True"),
+    "no-sampler": ("input", "loader", "sampler=DistributedSampler"),
+    "no-set-epoch": ("input", "loop", "set_epoch(epoch)"),
+    "no-no-sync": ("exchange", "backward", "no_sync()"),
+    "barrier": ("exchange", "barrier", "Remove it"),
+    "slow-rank": ("peers", None, "as much work"),
+    "threads": ("compute", "threads", "torch.set_num_threads("),
+    "moving-norm": ("compute", "forward", ".eval() on `backbone"),
+    "saving": ("checkpoint", "save", "by the clock"),
+    "scoring": ("eval", "score", "as often"),
+    "slow-validation": ("eval", "validation", "num_workers="),
+    "logging": ("other", "log", "once in many steps"),
+    "rendering": ("other", "render", "move it into a Dataset"),
+}
+
+
+def command(way, fault=""):
+    before, script, _ = WAYS[way]
+    return [sys.executable, *before, str(HERE / script), fault]
+
+
+def environment(way):
+    """With no GPU, which would rightly be reported as idle."""
+    return WAYS[way][2] | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def site(way, comment):
+    path = HERE / WAYS[way][1]
+    lines = enumerate(path.read_text().splitlines(), 1)
+    return {"file": str(path), "line": next(n for n, line in lines if line.endswith(f"# {comment}"))}
+
+
+def is_right(way, fault, findings):
+    """Whether they are that fault's finding and no other."""
+    if not fault or len(findings) != 1:
+        return not (fault or findings)
+    (finding,), (phase, comment, words) = findings, FAULTS[fault]
+    expected = phase, site(way, comment) if comment else None
+    return (finding["phase"], finding["site"]) == expected and words in finding["remedy"]
