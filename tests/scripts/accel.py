@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from parts import BATCH, EPOCHS, FAULT, Net, Noise, digest, loader_arguments
+from parts import BATCH, EPOCHS, FAULTS, Net, Noise, digest, loader_arguments
 from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
@@ -18,13 +18,13 @@ optimizer = torch.optim.AdamW(model.parameters())
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 for _ in range(EPOCHS):
     for number, (images, labels) in enumerate(loader):
-        with contextlib.nullcontext() if FAULT == "no-no-sync" else accelerator.accumulate(model):
+        with contextlib.nullcontext() if "no-no-sync" in FAULTS else accelerator.accumulate(model):
             loss = F.cross_entropy(model(images), labels)  # forward
             accelerator.backward(loss)  # backward
             if number % 2:
                 optimizer.step()
                 optimizer.zero_grad()
-        if FAULT == "saving" and accelerator.is_main_process:
+        if "saving" in FAULTS and accelerator.is_main_process:
             accelerator.save(model.state_dict(), "model.pt")  # save
 accelerator.print("trained", digest(model))
 accelerator.end_training()

@@ -1,14 +1,13 @@
 """No DataLoader, and a model in DataParallel: a renderer draws each batch within the loop."""
 
-import itertools
 import time
 
 import torch
-from parts import BATCH, FAULT, Net, digest
+from parts import BATCH, FAULTS, Net, digest
 
 
 def render():
-    time.sleep(0.2 * (FAULT == "rendering"))  # render
+    time.sleep(0.2 * ("rendering" in FAULTS))  # render
     return torch.rand(BATCH, 3, 8, 8)
 
 
@@ -16,7 +15,7 @@ torch.manual_seed(0)
 torch.set_num_threads(1)
 model = torch.nn.DataParallel(Net())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in itertools.count() if FAULT == "endless" else range(12):
+for _ in range(12):
     model(render()).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -37,9 +37,9 @@ FAULTS = {
 }
 
 
-def command(way, fault=""):
+def command(way, faults=""):
     before, script, _ = WAYS[way]
-    return [sys.executable, *before, str(HERE / script), fault]
+    return [sys.executable, *before, str(HERE / script), *faults.split()]
 
 
 def environment(way):
@@ -53,10 +53,11 @@ def site(way, comment):
     return {"file": str(path), "line": next(n for n, line in lines if line.endswith(f"# {comment}"))}
 
 
-def is_right(way, fault, findings):
-    """Whether they are that fault's finding and no other."""
-    if not fault or len(findings) != 1:
-        return not (fault or findings)
-    (finding,), (phase, comment, words) = findings, FAULTS[fault]
-    expected = phase, site(way, comment) if comment else None
-    return (finding["phase"], finding["site"]) == expected and words in finding["remedy"]
+def is_right(way, faults, findings):
+    """Whether they are the findings of those faults, and no others."""
+
+    def is_found(phase, comment, words):
+        expected = phase, site(way, comment) if comment else None
+        return any((each["phase"], each["site"]) == expected and words in each["remedy"] for each in findings)
+
+    return len(findings) == len(faults.split()) and all(is_found(*FAULTS[name]) for name in faults.split())

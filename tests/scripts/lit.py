@@ -18,7 +18,7 @@ class Classifier(lightning.LightningModule):
         return F.cross_entropy(self.net(batch[0]), batch[1])  # forward
 
     def validation_step(self, batch, _):
-        self.log("score", self.net(batch[0]).mean(), sync_dist=True)  # score
+        self.log("score", self.net(batch[0]).mean())  # score
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
@@ -29,7 +29,9 @@ torch.set_num_threads(1)
 processes = int(os.environ.get("PROCESSES", 1))
 loader = DataLoader(Noise(4 * BATCH * processes), shuffle=True, **loader_arguments())  # loader
 quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-trainer = lightning.Trainer(accelerator="cpu", devices=processes, max_epochs=EPOCHS, **quiet)
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=processes, max_epochs=EPOCHS, check_val_every_n_epoch=2, **quiet
+)
 model = Classifier()
 validation = DataLoader(Noise(4 * BATCH * processes, "slow-validation"), BATCH)  # validation
 trainer.fit(model, loader, validation)

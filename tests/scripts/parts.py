@@ -1,4 +1,4 @@
-"""What the scripts here share. Each takes the name of one fault to plant, or none.
+"""What the scripts here share. Each takes the names of the faults to plant.
 
 Sleeping stands for work, so that each fault is as large on a busy machine as on an idle one.
 """
@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-FAULT = sys.argv[1] if len(sys.argv) > 1 else ""
+FAULTS = sys.argv[1:]
 BATCH, EPOCHS = 4, 3
 COMPUTE_SECONDS = 0.1
 
 
 class Noise(Dataset):
     def __init__(self, length, slow_with="slow-loader"):
-        self.seconds = 0.05 * (slow_with == FAULT)
+        self.seconds = 0.05 * (slow_with in FAULTS)
         self.images = torch.rand(length, 3, 8, 8, generator=torch.Generator().manual_seed(length))
 
     def __len__(self):
@@ -35,16 +35,16 @@ class Net(nn.Module):
         super().__init__()
         self.backbone = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten())
         self.head = nn.Sequential(nn.Dropout(), nn.Linear(144, 2))
-        self.backbone.requires_grad_(FAULT != "moving-norm")
+        self.backbone.requires_grad_("moving-norm" not in FAULTS)
         self.seconds = COMPUTE_SECONDS
 
     def forward(self, images):
-        time.sleep(self.seconds if self.training or FAULT == "scoring" else 0)
+        time.sleep(self.seconds if self.training or "scoring" in FAULTS else 0)
         return self.head(self.backbone(images))
 
 
 def loader_arguments():
-    if FAULT == "restarts":
+    if "restarts" in FAULTS:
         return {"batch_size": BATCH, "num_workers": 1, "worker_init_fn": lambda _: time.sleep(1)}
     return {"batch_size": BATCH}
 

@@ -7,27 +7,27 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from parts import BATCH, EPOCHS, FAULT, Net, Noise, digest, loader_arguments
+from parts import BATCH, EPOCHS, FAULTS, Net, Noise, digest, loader_arguments
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 
 def train(rank, world, meeting_place):
     torch.manual_seed(0)
-    torch.set_num_threads(8 * os.cpu_count() if FAULT == "threads" else 1)  # threads
+    torch.set_num_threads(8 * os.cpu_count() if "threads" in FAULTS else 1)  # threads
     device = os.environ.get("DEVICE", "cpu")
     model = net = Net().to(device)
-    net.seconds *= 3 if FAULT == "slow-rank" and rank else 1
+    net.seconds *= 3 if "slow-rank" in FAULTS and rank else 1
     data, sampler = Noise(4 * BATCH * world), None
     if world > 1:
         dist.init_process_group("gloo", meeting_place, rank=rank, world_size=world)
         model = DistributedDataParallel(net)
-        sampler = None if FAULT == "no-sampler" else DistributedSampler(data)
+        sampler = None if "no-sampler" in FAULTS else DistributedSampler(data)
     loader = DataLoader(data, sampler=sampler, **loader_arguments())  # loader
     validation = DataLoader(Noise(4 * BATCH, "slow-validation"), BATCH)  # validation
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for epoch in range(EPOCHS):
-        if sampler and FAULT != "no-set-epoch":
+        if sampler and "no-set-epoch" not in FAULTS:
             sampler.set_epoch(epoch)
         model.train()
         for images, labels in loader:  # loop
@@ -48,18 +48,18 @@ def learn(model, images, labels):
     """In two halves, where there are gradients to sum."""
     halves = 2 if isinstance(model, DistributedDataParallel) else 1
     for half, (some, their) in enumerate(zip(images.chunk(halves), labels.chunk(halves), strict=True), 1):
-        with model.no_sync() if half < halves and FAULT != "no-no-sync" else contextlib.nullcontext():
+        with model.no_sync() if half < halves and "no-no-sync" not in FAULTS else contextlib.nullcontext():
             loss = F.cross_entropy(model(some), their)  # forward
             loss.backward()  # backward
     return loss.item()  # read
 
 
 def after_step(net):
-    if FAULT == "saving":
+    if "saving" in FAULTS:
         torch.save(net.state_dict(), "model.pt")  # save
-    if FAULT == "barrier":
+    if "barrier" in FAULTS:
         dist.barrier()  # barrier
-    if FAULT == "logging":
+    if "logging" in FAULTS:
         time.sleep(0.2)  # log
 
 

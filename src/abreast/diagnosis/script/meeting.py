@@ -69,8 +69,8 @@ def slow_rank(script: Script) -> Iterator[Suspect]:
     if not shortest or longest < SLOW * shortest or script.is_crowded or not script.matters(lost):
         return
     text = (
-        f"Rank {process.rank} ({process.device}) takes {longest / shortest:.1f} times as long for its forward "
-        "and backward pass as the fastest, and the others wait for it."
+        f"Rank {process.rank} ({process.device}) takes {longest / shortest:.1f} times as long for its "
+        "forward and backward pass as the fastest, and the others wait for it."
     )
     remedy = "Give each rank as much work. If they have, look at its device with `abreast devices`."
     yield Suspect(lost, Finding("peers", text, remedy, script.gain(lost)))

@@ -25,8 +25,8 @@ class Loop:
         self._loaders, self._models = loaders, models
         self._thread = threading.get_ident()
         self._is_updating = False  # a closure's forward and backward passes are within the optimizer's step
-        self._has_run = self._has_learnt = self._has_counted = False  # in this round
-        self._has_loader = False
+        self._has_run = self._has_learnt = False  # in this round
+        self._has_counted = False  # the images for the next backward pass
         self._armed: set[int] = set()  # DDPs that will sum in the next backward pass
         self._sums: Counter[int] = Counter()  # how often each has in this step
 
@@ -43,7 +43,7 @@ class Loop:
         def is_between_epochs(batch: Any) -> bool:
             if self._has_run:
                 self._end_round(position)
-            self._has_loader, self._has_counted = True, False
+            self._tape.count(("fetched",), first_tensor(batch)[1])
             self._tape.count(("batches", site), batch is not None)
             is_first = bool(site and batch is not None and self._loaders.gave_batch(site))
             self._tape.count(("restarts", site), is_first)
@@ -63,14 +63,14 @@ class Loop:
             return self._counting("scoring", "forward", self._sites.here(), leave)
         if not self._has_counted:
             self._has_counted = True
-            self._tape.count(("images",), images)
+            self._tape.count(("passed",), images)
         if has_graph:
             self._armed.update(self._models.summing(module))
         # The loss is computed between this and the backward pass.
         return self._within("slices", "slices" if has_graph else self._tape.account)
 
     def backward(self, losses: Any) -> After:
-        self._has_learnt, self._has_counted = True, self._has_counted and self._has_loader
+        self._has_learnt, self._has_counted = True, False
         leave = self._within("slices", "update" if self._is_updating else "other")
         if not self._armed:
             return leave
@@ -109,7 +109,6 @@ class Loop:
 
     def end_update(self) -> None:
         self._is_updating = self._has_run = self._has_learnt = False
-        self._has_counted = self._has_counted and self._has_loader
         self._tape.change_to("other")
         self._tape.count(("exchanges",), max(self._sums.values(), default=0))
         self._tape.end_round(self._tape.position, was_scoring=False)

@@ -85,12 +85,12 @@ class Models:
 
     def _described(self, module: nn.Module, batch: torch.Tensor | None) -> Model:
         parameters = list(module.parameters())
-        first = parameters[0]
+        kind, stored = parameters[0].device.type, parameters[0].dtype
         kernels = [m.weight for m in module.modules() if isinstance(m, nn.Conv2d)]
         return Model(
             type(_unwrapped(module)).__name__,
             self._sites.here(),
-            precision=str(self._casts.get(first.device.type, first.dtype)).removeprefix("torch."),
+            precision=str(self._casts.get(kind, stored)).removeprefix("torch."),
             convolutions=len(kernels),
             # A convolution works in that layout if its kernel or its input is in it.
             is_channels_last=any(map(_is_channels_last, (*kernels, batch))),
@@ -118,14 +118,14 @@ class Models:
 
 
 def first_tensor(value: Any, depth: int = _DEPTH) -> tuple[torch.Tensor | None, int]:
-    """Among a model's arguments, and the number of images that it stands for."""
+    """In a batch or among a model's arguments, and the number of images that it stands for."""
     if isinstance(value, torch.Tensor):
         return value, int(value.shape[0]) if value.ndim else 1
     items = list(value.values()) if isinstance(value, Mapping) else value
     for item in items if depth and isinstance(items, list | tuple) else ():
         tensor, images = first_tensor(item, depth - 1)
         if tensor is not None:  # a detector takes a list of images
-            is_one_of_many = isinstance(value, list) and all(getattr(i, "ndim", 0) == 3 for i in value)
+            is_one_of_many = depth < _DEPTH and all(getattr(each, "ndim", 0) == 3 for each in value)
             return tensor, len(value) if is_one_of_many else images
     return None, 0
 

@@ -94,7 +94,7 @@ class Watch:
         assert self._first
         if timed := self.timed:
             totals, stopwatch = timed.tape.totals, timed.tape.stopwatch
-            counted = {"images": totals["images",], "queued": timed.usage.queued}
+            counted = {"images": totals["fetched",] or totals["passed",], "queued": timed.usage.queued}
             facts |= {
                 "steps": self.steps - WARM_UP_STEPS,
                 "books": dataclasses.replace(stopwatch.booked(wait=wait), **counted),

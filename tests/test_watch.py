@@ -1,0 +1,264 @@
+"""`abreast why -- COMMAND`, on real scripts in real processes. benchmarks/watching.py plants more faults."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import COMMAND, abreast, answer, refusal, wait_until
+from scripts import cases
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+OPENING = """\
+import os, subprocess, sys, time
+import torch
+from torch import nn
+torch.manual_seed(0)
+torch.set_num_threads(1)
+model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def step(call=model):
+    call(torch.rand(2, 4)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def script(body):
+    Path("train.py").write_text(OPENING + textwrap.dedent(body))
+    return [sys.executable, "train.py"]
+
+
+def watch(*arguments, status=0, env=NO_GPU, **options):
+    """The JSON, and what the script and the command have said."""
+    result = abreast("why", "--json", *arguments, status=status, env=env, **options)
+    return json.loads(result.stdout), result.stderr
+
+
+def planted(way, fault, *flags):
+    return watch(*flags, "--", *cases.command(way, fault), env=cases.environment(way))
+
+
+def recorded(why):
+    return json.loads(Path(why["run"], "script.json").read_text())["processes"]
+
+
+@pytest.mark.parametrize(
+    ("way", "fault"),
+    [
+        ("plain", "restarts"),
+        ("plain", "threads slow-validation"),
+        ("forked", "no-sampler barrier"),
+        ("forked", "no-set-epoch slow-rank"),
+        ("bare", "rendering"),
+    ],
+)
+def test_a_planted_fault_is_named_with_its_line_and_nothing_else_is(way, fault):
+    why, _ = planted(way, fault)
+    assert cases.is_right(way, fault, why["findings"]), why["findings"]
+
+
+def test_a_healthy_script_gets_no_finding_and_ends_as_it_does_unwatched():
+    """With dropout, augmentation and accumulation on two processes. It prints its next random number too."""
+    command, env = cases.command("forked"), cases.environment("forked")
+    unwatched = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=True)
+    result = abreast("why", "--", *command, env=env)
+    assert result.stdout.startswith(unwatched.stdout + "\nverdict compute")
+    assert (unwatched.stdout[:8], result.stderr) == ("trained ", unwatched.stderr)
+
+    why = answer("why", "runs/why-plain", "--trace")
+    assert (why["findings"], why["steps"], why["replicas"]) == ([], 10, 2)
+    assert all(ledger["compute"] >= 10 * 2 * 0.1 for ledger in why["ledgers"])
+    assert all(ledger["eval"] and ledger["exchange"] and ledger["input"] for ledger in why["ledgers"])
+    assert {event["tid"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]} == {1, 2}
+    first = recorded(why)[0]
+    assert (first["books"]["images"], first["exchanges"], first["loader"]["epochs"]) == (40, 10, [0, 1, 2])
+    (read,) = (call for call in first["calls"] if call["kind"] == "read")
+    assert (read["name"], read["site"], read["steps"]) == (".item()", cases.site("plain", "read"), 10)
+
+
+@pytest.mark.parametrize(
+    ("way", "fault"), [("accelerate-2", "no-no-sync saving"), ("lightning-2", "moving-norm")]
+)
+def test_steps_stops_every_rank_cleanly(way, fault):
+    why, said = planted(way, fault, "--steps", 7)
+    assert (why["status"], why["steps"], why["replicas"]) == (0, 5, 2)
+    assert cases.is_right(way, fault, why["findings"]), why["findings"]
+    assert "trained" not in said
+    assert "Traceback" not in said
+
+
+def test_a_remedy_is_tried_and_its_gain_is_on_the_page():
+    why, said = planted("plain", "slow-loader", "--try", "--steps", 8, "--run", "<b>seen")
+    assert cases.is_right("plain", "slow-loader", why["findings"]), why["findings"]
+    measured = why["findings"][0]["measured"]
+    assert (why["verdict"], measured > 1.2) == ("input", True)
+    assert "Trying num_workers=" in said
+    page = Path(answer("report", "<b>seen")["report"]).read_text()
+    assert f"measured {measured:.2f}x" in page
+    assert "&lt;b&gt;seen" in page
+
+
+def test_the_hooks_come_off_and_a_compiled_model_is_not_compiled_again_for_that():
+    command = script("""
+        def hooked():
+            from torch.optim import optimizer as hooks
+            functions = nn.Module.__call__, torch.Tensor.item, torch.save, torch.autograd.backward
+            wrapped = [hasattr(function, "__wrapped__") for function in functions]
+            return [*wrapped, bool(hooks._global_optimizer_post_hooks)]
+        graphs = []
+        compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+        for number in range(210):
+            step(compiled)
+            if number == 100:
+                assert all(hooked())
+        assert not any(hooked())
+        assert len(graphs) == 1
+    """)
+    why, _ = watch("--", *command)
+    assert why["steps"] == 198
+    assert recorded(why)[0]["books"]["images"] == 2 * 198
+
+
+def test_a_hook_that_fails_ends_the_watch_and_not_the_script():
+    command = script("""
+        class Odd(nn.Linear):
+            def parameters(self):
+                raise NotImplementedError("none of your business")
+        for number in range(8):
+            step(Odd(4, 1) if number == 5 else model)
+        print("to the end")
+        sys.exit(3)
+    """)
+    why, said = watch("--", *command, status=3)
+    assert (said, why["steps"], why["status"]) == ("to the end\n", 3, 3)
+    assert "none of your business" in why["notes"][0]
+
+
+def test_another_python_keeps_its_sitecustomize_and_helpers_are_not_taken_for_trainers():
+    venv.create("other")
+    packages = next(Path("other").glob("lib/*/site-packages"))
+    (packages / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    Path("own").mkdir()
+    Path("own/sitecustomize.py").write_text("MINE = True")
+    script("""
+        import importlib.util, sitecustomize
+        assert sitecustomize.MINE and not importlib.util.find_spec("abreast")
+        class Adversarial(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                for _ in range(5):
+                    step()
+                return index
+        subprocess.run([sys.executable, "-c", "import sitecustomize; sitecustomize.MINE"], check=True)
+        critic = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        for _ in torch.utils.data.DataLoader(Adversarial(), num_workers=1):
+            step()
+            critic.step()
+    """)
+    # Of the path that it inherits, it keeps only the hooks.
+    why, _ = watch("--", "sh", "-c", 'PYTHONPATH="${PYTHONPATH%%:*}:own" other/bin/python train.py')
+    assert (why["replicas"], why["steps"]) == (1, 6)
+    assert not any("other process" in note for note in why["notes"])
+
+
+def test_a_script_that_never_trains_gets_a_plain_message_and_keeps_its_streams_and_status():
+    code = "import sys; print(input()); sys.exit(7)"
+    result = abreast("why", "--", sys.executable, "-c", code, "--json", input="hello\n", status=7)
+    assert result.stdout == "hello\n"
+    assert "ended with exit status 7, and did not train: no Python in it was seen to import" in result.stderr
+    why, _ = watch("--", sys.executable, "-c", "import torch; torch.nn.Linear(1, 1)(torch.ones(1))")
+    assert (why["verdict"], why["findings"]) == (None, [])
+    assert "no optimizer of torch.optim took a step" in why["text"]
+    assert not list(Path().iterdir())
+
+
+def test_a_script_that_is_terminated_is_explained_so_far_and_leaves_nothing_running(background):
+    command = script("""
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        for _ in range(20):
+            step()
+        open("trained", "w").close()
+        time.sleep(600)
+    """)
+    watching = background("why", "--json", "--", *command, env=NO_GPU)
+    watching.until(Path("trained").exists)
+    assert len(watching.process.children(recursive=True)) == 2
+    watching.process.terminate()
+    assert json.loads(watching.ends_with(143, seconds=60))["steps"] == 14
+
+
+STUBBORN = """
+import signal, time
+signal.signal(signal.SIGINT, lambda *_: open("heard", "ab", buffering=0).write(b"x"))
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+open("ready", "w").close()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("from_terminal", [True, False])
+def test_the_script_hears_ctrl_c_once_and_a_second_ends_it(from_terminal):
+    keyboard, terminal = pty.openpty()
+    process = psutil.Popen(
+        [*COMMAND, "why", "--", sys.executable, "-c", STUBBORN],
+        preexec_fn=lambda: os.login_tty(terminal) if from_terminal else os.setsid(),
+    )
+
+    def interrupt():
+        os.write(keyboard, b"\x03") if from_terminal else process.send_signal(signal.SIGINT)
+
+    wait_until(Path("ready").exists)
+    (child,) = process.children()
+    interrupt()
+    wait_until(Path("heard").exists)
+    with pytest.raises(psutil.TimeoutExpired):
+        process.wait(0.5)
+    assert Path("heard").read_text() == "x"
+    interrupt()
+    assert process.wait(60) == 128 + signal.SIGKILL
+    assert not child.is_running()
+    os.close(keyboard)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--", "Name a command after --"),
+        ("python train.py --lr 1", "Put -- before a command"),
+        ("-- train.py", "Put python before it"),
+        ("--lr 1 -- true", "--lr cannot apply to a script"),
+        ("--steps 2 -- true", "--steps must be a whole number from 3"),
+        ("--run . -- true", "is not an empty folder"),
+    ],
+)
+def test_a_wrong_call_is_refused(arguments, message):
+    Path("train.py").touch()
+    assert message in refusal("why", *arguments.split())
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_ledger_follows_the_device_and_the_weights_stay():
+    command, env = cases.command("plain", "logging"), {"DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": "0"}
+    unwatched = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=True)
+    why, said = watch("--", *command, env=env)
+    assert unwatched.stdout in said
+    assert why["verdict"] == "other"
+    assert why["ledger"]["compute"] >= 10 * 0.09
+    assert why["ledger"]["copy"] > 0
+    first = recorded(why)[0]
+    assert (first["device"], first["trouble"]) == ("cuda:0", "")
+    assert [call["site"] for call in first["calls"] if call["kind"] == "read"] == [
+        cases.site("plain", "read")
+    ]

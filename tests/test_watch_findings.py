@@ -1,0 +1,214 @@
+"""Findings about scripts, from recorded facts: so also for GPUs and cores that are not here."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from browser import seen
+from helpers import abreast, answer, refusal
+from recipes import machine, observed
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from abreast.diagnosis.script.verdict import diagnose_script
+from abreast.diagnosis.verdict import diagnose
+from abreast.ledger import Books
+from abreast.runs.sighting import Call, Host, Loader, Model, Sighting, Site
+from abreast.runs.watched import FORMAT, Watched, write_watched
+from abreast.watch.orders import Orders
+from abreast.watch.probe.loaders import Loaders
+from abreast.watch.probe.models import Models, first_tensor
+from abreast.watch.probe.sites import Sites
+
+STEPS = 100
+MADE, LOOP, FORWARD, OTHER = (Site("train.py", line) for line in (10, 20, 21, 30))
+LOADER = Loader(MADE, LOOP, workers=4, is_persistent=True, is_pinned=True, sampling="distributed")
+RESNET = Model("ResNet", FORWARD, "bfloat16", 53, is_channels_last=True, trained_bytes=10**8, gpus=(0,))
+BACKWARD = Call("backward", "backward", OTHER, STEPS, STEPS, 5.0)
+ON_CPU = {"device": "cpu", "visible_gpus": 0, "capability": 0, "host": Host(8, cpu=80.0)}
+
+
+def process(step=None, model=None, loading=None, **facts):
+    """A healthy one on an A100, but for what is given. `step` has the seconds of one."""
+    seconds = {name: STEPS * each for name, each in ({"slices": 0.1, "other": 0.001} | (step or {})).items()}
+    is_on_cpu = facts.get("device") == "cpu"
+    model = ({"precision": "float32", "gpus": ()} if is_on_cpu else {}) | (model or {})
+    healthy = {
+        "device": "cuda:0",
+        "visible_gpus": 1,
+        "capability": 8,
+        "books": Books(startup=9.0, images=32 * STEPS, **seconds),
+        "loader": dataclasses.replace(LOADER, **loading or {}),
+        "models": (dataclasses.replace(RESNET, **model),),
+    }
+    return Sighting(0.0, STEPS, **healthy | facts)
+
+
+def watched(*processes, command="python train.py"):
+    ranks = (dataclasses.replace(p, rank=rank, world=len(processes)) for rank, p in enumerate(processes))
+    return Watched(FORMAT, "0", command, machine(cores=8), tuple(ranks))
+
+
+def findings(*processes):
+    return diagnose_script(watched(*processes)).findings
+
+
+def read(seconds):
+    return (Call("read", ".item()", OTHER, STEPS, STEPS, seconds),)
+
+
+@pytest.mark.parametrize(
+    ("fault", "site", "text", "remedy"),
+    [
+        (process(visible_gpus=4), FORWARD, "never uses GPUs 1, 2 and 3", "--nproc-per-node 4"),
+        (process(**ON_CPU | {"visible_gpus": 1}), FORWARD, "trained on the CPU", '.to("cuda")'),
+        (
+            process(visible_gpus=2, model={"gpus": (0, 1), "data_parallel": OTHER}),
+            OTHER,
+            "DataParallel, at train.py:30",
+            "DistributedDataParallel",
+        ),
+        (process(model={"precision": "float32"}), FORWARD, "in float32", "dtype=torch.bfloat16"),
+        (process(capability=7), FORWARD, "only emulates", "torch.float16)`, with a GradScaler"),
+        (process(model={"precision": "bfloat16"}, **ON_CPU), FORWARD, "only emulates", "Use float32"),
+        (process(model={"is_channels_last": False}), FORWARD, "53 convolutions", "channels_last"),
+        (process(model={"is_channels_last": False}, **ON_CPU), FORWARD, "53 convolutions", "channels_last"),
+        (process({"other": 0.012}, calls=read(6.0)), OTHER, "in .item() at train.py:30", "once in 50 steps"),
+        (process({"copy": 0.04}, loading={"is_pinned": False}), MADE, "batch's arrival", "pin_memory=True"),
+        (process({"input": 0.1}, loading={"seconds": 10.0}), MADE, "does not keep up", "num_workers=8"),
+        (process(**ON_CPU | {"host": Host(1, cpu=10.0)}, loading={"workers": 2}), None, "1 of the 8", "(8)"),
+        (
+            process(**ON_CPU | {"host": Host(8, None, 80.0, 24.0, 10**7, returns_memory=True)}),
+            None,
+            "100,000 page faults a step",
+            "MALLOC_MMAP_MAX_=0",
+        ),
+        (
+            process(loading={"sampling": "distributed-shuffle", "epochs": (0,)}),
+            LOOP,
+            "before the first epoch",
+            "set_epoch(epoch)",
+        ),
+    ],
+)
+def test_a_fault_is_named(fault, site, text, remedy):
+    (finding,) = findings(fault)
+    assert finding.site == site
+    assert text in finding.text
+    assert remedy in finding.remedy
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        process(),
+        process(**ON_CPU),
+        process(model={"data_parallel": OTHER}),  # on one GPU
+        process(capability=6, model={"precision": "float32", "is_channels_last": False}),
+        process(calls=read(9.0)),  # the host has nothing to do meanwhile
+        process({"other": 0.012}, calls=read(6.0), **ON_CPU),
+        process({"other": 0.012}, calls=(Call("read", ".item()", OTHER, 2, 2, 6.0),)),
+        process(loading={"sampling": "distributed-shuffle", "epochs": (0,)}, saw_the_end=True),
+        process(loading={"sampling": "distributed-shuffle", "epochs": (0,), "is_told_epoch": True}),
+        process(loading={"sampling": "plain"}),
+    ],
+)
+def test_nothing_is_made_of_what_does_no_harm(harmless):
+    assert findings(harmless) == []
+
+
+def test_ranks_that_all_sit_on_the_first_gpu():
+    (finding,) = findings(*[process(visible_gpus=2)] * 2)
+    assert "its 2 processes share GPU 0" in finding.text
+    assert "LOCAL_RANK" in finding.remedy
+
+
+def test_each_meeting_costs_what_it_took_the_last_to_arrive():
+    ranks = [
+        process({"peers": 0.06}, meetings=pair * 50, calls=(BACKWARD,))
+        for pair in ((0.04, 0.08), (0.08, 0.04))
+    ]
+    diagnosis = diagnose_script(watched(*ranks))
+    assert (diagnosis.run.mean.exchange, diagnosis.run.mean.peers) == pytest.approx((4, 2))
+    assert diagnosis.verdict == "exchange"
+    assert "Summing 95 MB of gradients at train.py:30 takes 40 ms a step" in diagnosis.findings[0].text
+
+
+def test_the_starved_rank_is_blamed_and_not_the_one_that_waits_for_it():
+    (finding,) = findings(process({"peers": 0.2}), process({"input": 0.2}, loading={"seconds": 20.0}))
+    assert finding.text.startswith("Rank 1 waits for the DataLoader")
+
+
+def test_more_workers_are_not_tried_where_each_would_repeat_the_data():
+    (finding,) = findings(process({"input": 0.1}, loading={"workers": 0, "sampling": "iterable"}))
+    assert "a part of its own" in finding.remedy
+    assert not finding.settings
+
+
+def fingerprint(dataset):
+    loaders = Loaders(Orders(9, False, "", 0.0), Sites(""))
+    site = loaders.begin_pass(DataLoader(dataset))
+    return loaders.trained_on(
+        dict.fromkeys([("batches", site), ("waiting", site), ("loading", site)], 1)
+    ).fingerprint
+
+
+def test_data_that_the_script_shares_out_itself_is_told_from_the_same_data():
+    numbers = torch.arange(100.0)
+    assert fingerprint(TensorDataset(numbers)) == fingerprint(TensorDataset(numbers.clone()))
+    assert fingerprint(TensorDataset(numbers[::2])) != fingerprint(TensorDataset(numbers[1::2]))
+    whole = TensorDataset(numbers)
+    assert fingerprint(Subset(whole, range(50))) != fingerprint(Subset(whole, range(50, 100)))
+
+
+@pytest.mark.parametrize(("change", "moving"), [("", 1), ("eval", 0), ("thaw", 0), ("twin", 0)])
+def test_only_batch_norm_that_moves_behind_frozen_layers_is_counted(change, moving):
+    frozen = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).requires_grad_(False)
+    frozen.train(change != "eval")[0].requires_grad_(change == "thaw")
+    model = nn.ModuleDict({"trunk": frozen, "head": nn.Conv2d(3, 4, 3 if change == "twin" else 1)})
+    models = Models(Sites(""))
+    models.stepped_by(torch.optim.SGD(model.parameters()))
+    models.meet(model, None)
+    assert models.facts[0].moving_norms == moving
+
+
+def test_images_are_counted_in_whatever_holds_them():
+    batch = torch.zeros(5, 3, 2, 2)
+    held = batch, [batch, torch.zeros(5)], {"name": "x", "pixels": batch}, list(batch)
+    assert [first_tensor((each, 0))[1] for each in held] == [5] * 4
+
+
+def keep(name, record):
+    Path(name).mkdir()
+    write_watched(Path(name), record)
+
+
+def test_the_page_shows_scripts_side_by_side_with_their_text_as_text():
+    ledgers = tuple(Books(slices=n, peers=n / 2).ledger for n in range(1, 10))
+    keep("before", watched(*[process({"peers": 0.05}, history=ledgers)] * 2, command="<script>\x1b[2J"))
+    keep("after", watched(process()))
+    assert "\x1b" not in abreast("why", "before").stdout
+    runs = answer("report", "before", "after", "--out", "both.html")["runs"]
+    assert [(run["run"], run["verdict"]) for run in runs] == [("before", "compute"), ("after", "compute")]
+    shown = seen("both.html", "[all('script').length, all('.lanes').length, page.body.innerText]")
+    assert shown[:2] == [0, 2]
+    assert "<script>" in shown[2]
+
+
+def test_a_folder_that_cannot_be_read_or_used_is_refused():
+    keep("later", dataclasses.replace(watched(process()), format=FORMAT + 1))
+    assert "Upgrade abreast" in refusal("why", "later")
+    keep("sound", watched(process()))
+    assert "--try cannot apply" in refusal("why", "sound", "--try")
+    assert "is no watched script" in refusal("report", "sound", ".")
+    Path("sound/script.json").write_text(json.dumps({"format": FORMAT, "processes": 3}))
+    assert "is missing or damaged" in refusal("report", "sound")
+
+
+def test_slow_first_steps_do_not_make_two_replicas_more_than_twice_as_fast():
+    """Five steps, of which the first took 0.3 s and each other 0.1 s. The speed is that of the later ones."""
+    run = observed([Books(slices=0.65, exchange=0.05, images=80)] * 2, batch_size=32, slice_size=16)
+    warm = dataclasses.replace(run.accounted, images_per_second=32 / 0.1)
+    assert diagnose(dataclasses.replace(run, accounted=warm)).speedup == pytest.approx(2 * 0.65 / 0.7)
