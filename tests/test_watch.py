@@ -112,7 +112,7 @@ def test_the_hooks_come_off_and_a_compiled_model_is_not_compiled_again_for_that(
     command = script("""
         def hooked():
             from torch.optim import optimizer as hooks
-            functions = nn.Module.__call__, torch.Tensor.item, torch.save, torch.autograd.backward
+            functions = nn.Module.__call__, torch.ones(1).item, torch.save, torch.autograd.backward
             wrapped = [hasattr(function, "__wrapped__") for function in functions]
             return [*wrapped, bool(hooks._global_optimizer_post_hooks)]
         graphs = []
@@ -121,12 +121,14 @@ def test_the_hooks_come_off_and_a_compiled_model_is_not_compiled_again_for_that(
             step(compiled)
             if number == 100:
                 assert all(hooked())
+                nn.LazyLinear(1).cpu()(torch.ones(4))  # it knows the methods that it allows by identity
+                torch.jit.trace(nn.Linear(4, 1), torch.ones(4))(torch.ones(4))
         assert not any(hooked())
         assert len(graphs) == 1
     """)
     why, _ = watch("--", *command)
-    assert why["steps"] == 198
-    assert recorded(why)[0]["books"]["images"] == 2 * 198
+    assert (why["steps"], recorded(why)[0]["trouble"]) == (198, "")
+    assert recorded(why)[0]["models"][0]["name"] == "Sequential"
 
 
 def test_a_hook_that_fails_ends_the_watch_and_not_the_script():
@@ -139,8 +141,10 @@ def test_a_hook_that_fails_ends_the_watch_and_not_the_script():
         print("to the end")
         sys.exit(3)
     """)
+    Path("runs").write_text("in the way, which must not cost the verdict either")
     why, said = watch("--", *command, status=3)
-    assert (said, why["steps"], why["status"]) == ("to the end\n", 3, 3)
+    assert said.startswith("to the end\nnote    Cannot write")
+    assert (why["steps"], why["status"], why["run"]) == (3, 3, None)
     assert "none of your business" in why["notes"][0]
 
 

@@ -28,7 +28,7 @@ FAULTS = {
     "barrier": ("exchange", "barrier", "Remove it"),
     "slow-rank": ("peers", None, "as much work"),
     "threads": ("compute", "threads", "torch.set_num_threads("),
-    "moving-norm": ("compute", "forward", ".eval() on `backbone"),
+    "moving-norm": ("compute", "forward", "backbone`."),
     "saving": ("checkpoint", "save", "by the clock"),
     "scoring": ("eval", "score", "as often"),
     "slow-validation": ("eval", "validation", "num_workers="),

@@ -69,10 +69,13 @@ def why_script(
             failed = f"ended with exit status {ending.status}, and " * bool(ending.status)
             return Outcome(ending.status, why_none=f"{_shown(command)} {failed}{why_none}")
         watched = _watched(command, scratch)
-    folder = _keep(watched, folder, command)
     if try_remedies and not (ending.status or ending.signal):
         watched = dataclasses.replace(watched, measured=_try(diagnose_script(watched).findings, launch, tell))
-        write_watched(folder, watched)
+    try:
+        folder = _keep(watched, folder, command)
+    except InputError as error:  # the verdict and the script's exit status are worth more than the file
+        folder = None
+        tell(Note(str(error)))
     return Outcome(ending.status, diagnose_script(watched), folder)
 
 

@@ -114,7 +114,7 @@ def _watch(values: argparse.Namespace, trace: Path | None) -> None:
         try_remedies=values.tries,
         spare_stdout=values.json,
     )
-    if outcome.diagnosis and outcome.folder:
+    if outcome.diagnosis:
         print(end="" if values.json else "\n")
         _show_script(outcome.diagnosis, outcome.folder, values, trace, status=outcome.status)
     elif values.json:
@@ -127,7 +127,11 @@ def _watch(values: argparse.Namespace, trace: Path | None) -> None:
 
 
 def _show_script(
-    diagnosis: ScriptDiagnosis, folder: Path, values: argparse.Namespace, trace: Path | None, **more: int
+    diagnosis: ScriptDiagnosis,
+    folder: Path | None,
+    values: argparse.Namespace,
+    trace: Path | None,
+    **more: int,
 ) -> None:
     script = diagnosis.run
     document = _verdict_document(diagnosis) | {
@@ -135,9 +139,12 @@ def _show_script(
         "steps": script.steps,
         "images_per_second": script.images_per_second,
         "notes": diagnosis.caveats,
-        "run": str(folder),
+        "run": folder and str(folder),
     }
-    lines = [*script_lines(diagnosis), "", f"`abreast report {folder}` makes a page of this."]
+    lines = [
+        *script_lines(diagnosis),
+        *["", f"`abreast report {folder}` makes a page of this."] * bool(folder),
+    ]
     spans = {process.rank: process.spans for process in script.processes}
     _show(document | more if values.json else lines, trace, spans)
 

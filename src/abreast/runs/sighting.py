@@ -62,7 +62,7 @@ class Model:
     gpus: tuple[int, ...] = ()
     data_parallel: Site | None = None  # where it is wrapped in that
     moving_norms: int = 0  # batch norms in training mode behind layers that are not trained
-    frozen_part: str = ""  # the path of the module that holds them all
+    frozen_parts: tuple[str, ...] = ()  # the paths of the modules that hold those
 
 
 @dataclass(frozen=True)

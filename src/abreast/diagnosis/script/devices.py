@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from abreast.diagnosis.finding import Finding, numbered
 from abreast.diagnosis.processor import THREAD_EFFICIENCY
 from abreast.diagnosis.script.observed import Script
-from abreast.diagnosis.suspect import Suspect
+from abreast.diagnosis.suspect import LEAST_GAIN, Suspect
 
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 FAULT_SECONDS = 5e-6  # at most, to hand out and clear one page; the kernel's other time is not for this
@@ -15,7 +15,7 @@ LONG_STEP = 0.05  # seconds of computing. Below it, Python's own time outweighs 
 def is_heavy(script: Script) -> bool:
     """Whether its steps are long, and keep the processor itself busy."""
     compute = script.mean.ledger["compute"]
-    is_busy = script.first.host.cpu >= 0.7 * compute
+    is_busy = script.first.host.cpu + script.books[0].queued >= 0.7 * compute
     return script.on_cpu and is_busy and compute >= max(LONG_STEP * script.steps, script.seconds / 2)
 
 
@@ -95,7 +95,7 @@ def _with_threads(script: Script, text: str, gain: float | None) -> Finding:
 def returned_memory(script: Script) -> Iterator[Suspect]:
     host = script.first.host
     lost = min(host.system, host.faults * FAULT_SECONDS) / min(host.threads, script.cores_each)
-    if host.returns_memory and is_heavy(script) and script.matters(lost):
+    if host.returns_memory and is_heavy(script) and script.gain(lost) >= LEAST_GAIN:
         text = (
             f"The allocator gives the activations' memory back after every step, and {script.share(lost)} of "
             f"the time goes into getting it again: {host.faults / script.steps:,.0f} page faults a step."

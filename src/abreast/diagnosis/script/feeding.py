@@ -45,10 +45,12 @@ def _more_workers(script: Script, loader: Loader, lost: float) -> tuple[str, flo
     cheaper = "make a sample cheaper: store the images smaller, or decoded"
     gain = None
     if not loader.workers:
-        if loader.cpu > lost / 2:
+        # On a crowded machine, computing takes longer than its own seconds.
+        cpu = min(lost, loader.cpu / max(0.05, 1 - script.mean.queued / script.seconds))
+        if cpu > lost / 2:
             workers = min(workers, cores)
         shared = script.on_cpu and script.first.host.threads >= cores
-        after = max(busy + shared * loader.cpu / cores, making / workers, loader.cpu / cores)
+        after = max(busy + shared * cpu / cores, making / workers, cpu / cores)
         gain = script.gain(stepping - after)
     elif loader.workers < cores:
         workers = min(workers, cores)

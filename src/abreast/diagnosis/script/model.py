@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from abreast.diagnosis.finding import Finding
+from abreast.diagnosis.finding import Finding, listed
 from abreast.diagnosis.script.devices import is_heavy
 from abreast.diagnosis.script.observed import Script
 from abreast.diagnosis.suspect import Suspect
@@ -52,11 +52,10 @@ def moving_norms(script: Script) -> Iterator[Suspect]:
         return
     for model in script.first.models:
         if count := model.moving_norms:
-            part = f"{model.name}.{model.frozen_part}" if model.frozen_part else model.name
             text = (
-                f"{part}, at {model.site}, has {count} batch norm{'s' * (count > 1)} in training mode behind "
-                "frozen layers. The running statistics move, so the frozen part changes all the same."
+                f"{model.name}, at {model.site}, has {count} batch norm{'s' * (count > 1)} in training mode "
+                "behind frozen layers. The running statistics move, so those change all the same."
             )
-            which = f"`{model.frozen_part}`" if model.frozen_part else "the frozen layers"
+            which = listed(f"`{part or model.name}`" for part in model.frozen_parts)
             remedy = f"After each .train(), call .eval() on {which}."
             yield Suspect(0, Finding("compute", text, remedy, changes_recipe=True, site=model.site))

@@ -47,6 +47,7 @@ def diagnose_script(watched: Watched) -> ScriptDiagnosis:
     script = Script(watched)
     verdict, findings = judged([suspect for look in LOOKS for suspect in look(script)], script.seconds)
     findings = [dataclasses.replace(f, measured=watched.measured.get(trial_name(f))) for f in findings]
+    findings.sort(key=lambda finding: -(finding.measured or finding.gain or 0))
     return ScriptDiagnosis(script, verdict, findings, list(_caveats(script)))
 
 

@@ -65,7 +65,7 @@ class Hooks:
             self._set_threads(self._orders.threads)
 
     def _watch_reads(self) -> None:
-        """Not from the start: lazy modules and tensor subclasses know these methods by their identity."""
+        """Not from the start, when libraries are imported that may keep what they find on Tensor."""
         for name, text in _READS.items():
             self._patches.wrap(torch.Tensor, name, functools.partial(self._read, text))
         self._patches.wrap(torch.cuda, "synchronize", self._timed(Loop.read, "torch.cuda.synchronize()"))
@@ -109,7 +109,7 @@ class Hooks:
         return None
 
     def _forward(self, module: nn.Module, /, *arguments: Any, **keywords: Any) -> After | None:
-        loop = self._loop()
+        loop = None if torch.jit.is_tracing() else self._loop()  # the trace would record our looking
         return loop.forward(module, (*arguments, *keywords.values())) if loop else None
 
     def _backward(self, tensors: Any = None, *_: Any, **__: Any) -> After | None:

@@ -136,8 +136,7 @@ class Loop:
         return leave
 
     def _waiting(self, site: Site | None, is_between_epochs: Callable[[Any], bool]) -> After:
-        # Between a batch and the model lies its upload. To wrap `Tensor.to` would change what it does
-        # to torchvision's tensors, which know it by its identity.
+        # On a GPU, what lies between a batch's arrival and the model is its upload.
         leave = self._within("input", "copy" if self._tape.is_on_gpu else "other")
         began, computed = time.perf_counter(), time.thread_time()
 

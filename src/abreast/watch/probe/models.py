@@ -1,7 +1,7 @@
 """The script's models: how each is laid out and wrapped, and which parts of it are trained."""
 
 import dataclasses
-import posixpath
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from ...runs.sighting import Model, Site
 from .sites import Sites
@@ -49,7 +50,7 @@ class Models:
             self._optimizers.add(id(optimizer))
             own = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
             self._optimized.update(map(id, own))
-            self._trained_shapes.update(parameter.shape for parameter in own)
+            self._trained_shapes.update(parameter.shape for parameter in own if not is_lazy(parameter))
 
     def autocast(self) -> None:
         """Accelerate, among others, turns it on only within the model's call."""
@@ -70,6 +71,8 @@ class Models:
         """Describes it, as it is about to be called, unless that has been done."""
         if id(module) in self._alive or len(self._facts) >= MOST_MODELS:
             return
+        if any(map(is_lazy, module.parameters())):  # this call gives it its shapes
+            return
         parts = list(module.modules())
         self._alive[id(module)] = module
         self._summers[id(module)] = [weakref.ref(m) for m in parts if isinstance(m, DistributedDataParallel)]
@@ -79,8 +82,8 @@ class Models:
             site = self._wrapped_at.get(id(spread), facts.site)
             facts = dataclasses.replace(facts, gpus=tuple(sorted(gpus)), data_parallel=site)
         if norms := self._moving_norms(inner):
-            part = posixpath.commonpath([name.replace(".", "/") for name in norms]).replace("/", ".")
-            facts = dataclasses.replace(facts, moving_norms=len(norms), frozen_part=part)
+            frozen = dict.fromkeys(self._frozen_around(inner, name) for name in norms)
+            facts = dataclasses.replace(facts, moving_norms=len(norms), frozen_parts=tuple(frozen))
         self._facts[id(module)] = facts
 
     def _described(self, module: nn.Module, batch: torch.Tensor | None) -> Model:
@@ -101,6 +104,11 @@ class Models:
     def _learns(self, parameter: nn.Parameter) -> bool:
         return parameter.requires_grad and id(parameter) in self._optimized
 
+    def _frozen_around(self, module: nn.Module, name: str) -> str:
+        """The path of the largest part that holds the named one, and nothing that learns."""
+        paths = ("", *itertools.accumulate(name.split("."), "{}.{}".format))
+        return next(p for p in paths if not any(map(self._learns, module.get_submodule(p).parameters())))
+
     def _moving_norms(self, module: nn.Module) -> list[str]:
         norms, frozen, is_behind_frozen = [], Counter[torch.Size](), False
         for name, part in module.named_modules():
@@ -120,7 +128,8 @@ class Models:
 def first_tensor(value: Any, depth: int = _DEPTH) -> tuple[torch.Tensor | None, int]:
     """In a batch or among a model's arguments, and the number of images that it stands for."""
     if isinstance(value, torch.Tensor):
-        return value, int(value.shape[0]) if value.ndim else 1
+        images = value.shape[0] if value.ndim and not value.is_nested else 1
+        return value, images if type(images) is int else 0  # to read a symbolic size would fix it
     items = list(value.values()) if isinstance(value, Mapping) else value
     for item in items if depth and isinstance(items, list | tuple) else ():
         tensor, images = first_tensor(item, depth - 1)
@@ -134,7 +143,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, DistributedDataParallel | nn.DataParallel):
             module = module.module
-        elif (compiled := module._modules.get("_orig_mod")) is not None:
+        elif isinstance(compiled := getattr(module, "_orig_mod", None), nn.Module):
             module = compiled
         else:
             return module

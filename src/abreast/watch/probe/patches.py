@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,17 @@ def _uncompiled(function: Function) -> Function:
     else:  # before torch 2.7
         eval_frame.skip_code(function.__code__)  # type: ignore[attr-defined]
     return function
+
+
+class _OnInstances:
+    """The class still shows the original: subclasses of Tensor know its methods by their identity."""
+
+    def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        self._original, self._wrapper = original, wrapper
+
+    @_uncompiled
+    def __get__(self, instance: object, _: type | None = None) -> Callable[..., Any]:
+        return self._original if instance is None else types.MethodType(self._wrapper, instance)
 
 
 class Patches:
@@ -65,7 +77,7 @@ class Patches:
                     self.safely(after, result)
 
         for each in (owner, also) if also else (owner,):
-            self._replace(each, name, watched)
+            self._replace(each, name, _OnInstances(original, watched) if owner is torch.Tensor else watched)
 
     def around_steps(self, before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
         """Of every optimizer. Each class has a `step` of its own, so these are torch's hooks."""
@@ -85,7 +97,7 @@ class Patches:
         while self._undo:
             self._undo.pop()()
 
-    def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def _replace(self, owner: Any, name: str, wrapper: object) -> None:
         own = vars(owner).get(name)  # None if it is inherited
 
         def undo() -> None:

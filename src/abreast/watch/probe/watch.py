@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import functools
 import json
 import math
 import multiprocessing.util
@@ -65,7 +66,7 @@ class Watch:
         try:
             self._write(wait=not trouble, saw_the_end=saw_the_end, trouble=trouble)
         finally:
-            for mark in ["over"] if saw_the_end else ["early", "over"]:
+            for mark in ["early", "over"] if self.steps and not saw_the_end else ["over"]:
                 open(os.path.join(self._folder, f"{self._pid}.{mark}"), "w").close()
 
     def stop_script(self) -> None:
@@ -80,14 +81,12 @@ class Watch:
         assert self._first
         tape = Tape(torch.device(self._first.device), time.time() - self._orders.began)
         self.timed = Timed(tape, Loop(tape, self._patches, self.sites, self.loaders, self.models))
-        sample(threading.get_ident(), self._look, self.over)
+        sample(threading.get_ident(), functools.partial(self._patches.safely, self._look), self.over)
 
     def _look(self, frame: FrameType | None) -> None:
         assert self.timed
         tape = self.timed.tape
-        if tape.is_full:
-            self.over.wait()
-        elif tape.account in _SAMPLED:
+        if tape.account in _SAMPLED and not tape.is_full:
             tape.count(("seen", tape.account, self.sites.of(frame)))
 
     def _write(self, *, wait: bool, **facts: Any) -> None:
