@@ -1,6 +1,7 @@
 """What `abreast why -- COMMAND` costs a script. With --faults: whether it names each planted fault."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -13,11 +14,15 @@ sys.path.append(str(Path(__file__).absolute().parents[1] / "tests"))
 
 from scripts import cases
 
+from abreast.diagnosis.script.devices import KEEP_MEMORY
+
 MOST_OVERHEAD = 0.02
 WATCH = [sys.executable, "-m", "abreast", "why"]
+# Else glibc returns memory in one process and not in the next, which changes a step by a third.
+STEADY = os.environ | KEEP_MEMORY
 
-# Each is watched from its first step to its last. The first is so light that the hooks are most of it.
-STEPS = {"linear": 199, "resnet18": 60}
+# Steps, all of which are watched, and those of a turn. The first model is so light that it shows the hooks.
+STEPS = {"linear": (198, 66), "resnet18": (80, 1)}
 
 _ALONE = ["", "slow-loader", "restarts", "moving-norm"]
 PLANTED = {
@@ -31,24 +36,34 @@ PLANTED = {
 }
 
 
-def output(command, environment=None):
+def output(command, environment):
     with tempfile.TemporaryDirectory() as folder:
         result = subprocess.run(
-            command, cwd=folder, env=os.environ | (environment or {}), capture_output=True, text=True
+            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
         )
     if result.returncode:
         raise SystemExit(result.stderr)
     return result.stdout
 
 
-def pairs(model, repeats):
-    """Unwatched and watched, in turns, and each first as often as the other."""
-    script = [sys.executable, str(cases.HERE / "timed.py"), model, str(STEPS[model])]
-    for repeat in range(repeats):
-        commands = {"plain": script, "watched": [*WATCH, "--", *script]}
-        order = sorted(commands, reverse=repeat % 2 == 1)
-        said = {way: json.loads(output(commands[way]).splitlines()[0]) for way in order}
-        yield said["plain"], said["watched"]
+def pair(model):
+    """An unwatched and a watched process take turns at a few steps, so that both meet the same machine."""
+    steps, turn = STEPS[model]
+    script = [sys.executable, str(cases.HERE / "timed.py"), model, str(steps), str(turn)]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        both = [
+            stack.enter_context(subprocess.Popen(command, cwd=folder, env=STEADY, **pipes))
+            for command in (script, [*WATCH, "--", *script])
+        ]
+        said = {process: [process.stdout.readline()] for process in both}  # once it is warm
+        for number in range(steps // turn):
+            for process in both[:: (-1) ** number]:
+                process.stdin.write("go\n")
+                said[process].append(process.stdout.readline())
+        for process in both:
+            process.communicate()
+    return [json.loads(lines[-1]) for lines in said.values()]
 
 
 def spread(values, form):
@@ -56,18 +71,20 @@ def spread(values, form):
 
 
 def overhead(repeats):
-    print(f"Medians of {repeats} pairs, with their range\n")
+    print(f"Medians of {repeats} pairs of processes, with their range\n")
     print("| Model | Step, ms | Watched / unwatched | Processor time added, ms a step | Same weights |")
     print("|---|---|---|---|---|")
+    weights_stay = True
     for model in STEPS:
-        runs = list(pairs(model, repeats))
+        runs = [pair(model) for _ in range(repeats)]
         ratios = [watched["wall"] / plain["wall"] for plain, watched in runs]
         added = [1000 * (watched["processor"] - plain["processor"]) for plain, watched in runs]
-        same = len({run["weights"] for pair in runs for run in pair}) == 1
+        same = len({run["weights"] for both in runs for run in both}) == 1
+        weights_stay &= same
         step = spread([1000 * plain["wall"] for plain, _ in runs], ".2f")
         print(f"| {model} | {step} | {spread(ratios, '.3f')} | {spread(added, '.2f')} | {same} |", flush=True)
     print(f"\nThe target for {model} is {1 + MOST_OVERHEAD}.")
-    return same and statistics.median(ratios) < 1 + MOST_OVERHEAD
+    return weights_stay and statistics.median(ratios) < 1 + MOST_OVERHEAD
 
 
 def faults(ways):
@@ -87,7 +104,7 @@ def faults(ways):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=6)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--faults", nargs="*", metavar="WAY", help=f"all, or some of {', '.join(PLANTED)}")
     flags = parser.parse_args()
     sys.exit(not (overhead(flags.repeats) if flags.faults is None else faults(flags.faults or PLANTED)))

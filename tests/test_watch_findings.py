@@ -21,6 +21,7 @@ from abreast.watch.orders import Orders
 from abreast.watch.probe.loaders import Loaders
 from abreast.watch.probe.models import Models, first_tensor
 from abreast.watch.probe.sites import Sites
+from abreast.watch.probe.tape import Tape
 
 STEPS = 100
 MADE, LOOP, FORWARD, OTHER = (Site("train.py", line) for line in (10, 20, 21, 30))
@@ -178,6 +179,20 @@ def test_images_are_counted_in_whatever_holds_them():
     batch = torch.zeros(5, 3, 2, 2)
     held = batch, [batch, torch.zeros(5)], {"name": "x", "pixels": batch}, list(batch)
     assert [first_tensor((each, 0))[1] for each in held] == [5] * 4
+
+
+def test_batches_that_nothing_is_learnt_from_are_booked_as_scoring_but_a_save_stays_one():
+    tape = Tape(torch.device("cpu"), startup=0.0)
+    for accounts, was_scoring in (("input slices other checkpoint other", True), ("input slices", False)):
+        for account in accounts.split():
+            tape.change_to(account)
+        tape.count(("fetched",), 4)
+        tape.end_round(tape.position, was_scoring)
+    tape.change_to("other")
+    tape.end_step()
+    tape.stopwatch.booked()
+    assert [span[0] for span in tape.stopwatch.spans] == ["eval", "checkpoint", "eval", "input", "slices"]
+    assert tape.totals["fetched",] == 4
 
 
 def keep(name, record):

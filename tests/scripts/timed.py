@@ -1,4 +1,4 @@
-"""Prints the wall and processor seconds of a step, without sleeping: timed.py MODEL STEPS."""
+"""timed.py MODEL STEPS TURN: takes TURN steps for each line of stdin, and says what a step has cost."""
 
 import json
 import sys
@@ -10,21 +10,38 @@ import torchvision
 from parts import digest
 from torch.utils.data import DataLoader, TensorDataset
 
-name, steps = sys.argv[1], int(sys.argv[2])
+WARM_UP, BATCH = 2, 2
+
+name, steps, turn = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 torch.manual_seed(0)
 torch.set_num_threads(1)
 if name == "linear":
-    model, images = torch.nn.Linear(4, 2), torch.rand(2 * steps, 4)
+    model, shape = torch.nn.Linear(4, 2), (4,)
 else:
-    model, images = torchvision.models.get_model(name, num_classes=2), torch.rand(2 * steps, 3, 32, 32)
+    model, shape = torchvision.models.get_model(name, num_classes=2), (3, 32, 32)
+images = torch.rand(BATCH * (WARM_UP + steps), *shape)
+batches = iter(DataLoader(TensorDataset(images, torch.arange(len(images)) % 2), BATCH, shuffle=True))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-times = []
-for batch, labels in DataLoader(TensorDataset(images, torch.arange(len(images)) % 2), 2, shuffle=True):
-    loss = F.cross_entropy(model(batch), labels)
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    loss.item()
-    times.append((time.perf_counter(), time.process_time()))
-wall, processor = ((last - first) / (steps - 2) for first, last in zip(times[1], times[-1], strict=True))
-print(json.dumps({"wall": wall, "processor": processor, "weights": digest(model)}))
+
+
+def train(count):
+    for _ in range(count):
+        batch, labels = next(batches)
+        loss = F.cross_entropy(model(batch), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+
+train(WARM_UP)
+wall = processor = 0.0
+for _ in range(steps // turn):
+    print(flush=True)
+    input()
+    began, computed = time.perf_counter(), time.process_time()
+    train(turn)
+    wall, processor = wall + time.perf_counter() - began, processor + time.process_time() - computed
+print(
+    json.dumps({"wall": wall / steps, "processor": processor / steps, "weights": digest(model)}), flush=True
+)

@@ -59,7 +59,7 @@ def trial_name(finding: Finding) -> str:
 def _caveats(script: Script) -> Iterator[str]:
     here, world = len(script.processes), script.first.world
     if trouble := next((process.trouble for process in script.processes if process.trouble), None):
-        yield f"The watch ended early, and the script went on: the hooks met {trouble}."
+        yield f"The watch ended early: the hooks met {trouble}."
     if script.steps < FEW_STEPS:
         yield "So few steps say little, and batches that were made ahead hide a slow loader."
     if script.is_crowded:

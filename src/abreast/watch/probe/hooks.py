@@ -109,7 +109,7 @@ class Hooks:
         return None
 
     def _forward(self, module: nn.Module, /, *arguments: Any, **keywords: Any) -> After | None:
-        loop = None if torch.jit.is_tracing() else self._loop()  # the trace would record our looking
+        loop = None if torch._C._is_tracing() else self._loop()  # the trace would record our looking
         return loop.forward(module, (*arguments, *keywords.values())) if loop else None
 
     def _backward(self, tensors: Any = None, *_: Any, **__: Any) -> After | None:

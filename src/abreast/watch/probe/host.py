@@ -19,7 +19,10 @@ class Usage:
     """From its making up to the last `read`."""
 
     def __init__(self) -> None:
-        self._schedule = f"/proc/self/task/{threading.get_native_id()}/schedstat"
+        try:
+            self._schedule: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        except OSError:  # only Linux tells how long a thread has waited for a core
+            self._schedule = None
         self._first = self._last = self._now()
 
     def read(self) -> None:
@@ -39,11 +42,7 @@ class Usage:
 
     def _now(self) -> tuple[float, float, float, float]:
         used = resource.getrusage(resource.RUSAGE_SELF)
-        try:
-            with open(self._schedule, "rb", buffering=0) as file:
-                queued = int(file.read(100).split()[1]) / 1e9
-        except (OSError, IndexError, ValueError):  # only Linux tells
-            queued = 0.0
+        queued = 0.0 if self._schedule is None else int(os.pread(self._schedule, 100, 0).split()[1]) / 1e9
         return queued, used.ru_utime, used.ru_stime, used.ru_minflt
 
 

@@ -111,7 +111,7 @@ class Loop:
         self._is_updating = self._has_run = self._has_learnt = False
         self._tape.change_to("other")
         self._tape.count(("exchanges",), max(self._sums.values(), default=0))
-        self._tape.end_round(self._tape.position, was_scoring=False)
+        self._tape.end_round(self._tape.position, was_scoring=False)  # whatever follows this step
         self._sums.clear()
 
     def _ask_for_last_gradient(self, _: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...ledger import Books, HostMark, Mark, Stopwatch
+from ...ledger import HostMark, Mark, Stopwatch
 
 MOST_HELD = 100_000  # without a step. Then the training is over, whatever else the script goes on to do
 
@@ -55,15 +55,16 @@ class Tape:
         return len(self._changes)
 
     def change_to(self, account: str) -> None:
-        self.account = account
-        self._changes.append((account, self._mark()))
+        if account != self.account:
+            self.account = account
+            self._changes.append((account, self._mark()))
 
     def count(self, key: Key, amount: float = 1, *, even_if_scoring: bool = False) -> None:
         """In a round that proves to be scoring, the key gets that word before it."""
         (self._counted if even_if_scoring else self._counted_now).append((key, amount))
 
     def end_round(self, end: int, was_scoring: bool) -> None:
-        """The changes from position `end` on are the next round's."""
+        """The changes from position `end` on are the next round's. The first of them ends the scoring."""
         counted, self._counted_now = self._counted_now, []
         if was_scoring:
             kept: list[tuple[str, Mark]] = []
@@ -77,8 +78,7 @@ class Tape:
         self._counted += counted
         self._round = end
 
-    def end_step(self) -> Books:
-        self.change_to("other")
+    def end_step(self) -> None:
         self.end_round(self.position, was_scoring=False)
         for account, mark in self._changes:
             self.stopwatch.enter(account, mark)
@@ -86,4 +86,3 @@ class Tape:
             self.totals[key] += amount
         self.steps_with.update({key for key, _ in self._counted})
         self._changes, self._counted, self._round = [], [], 0
-        return self.stopwatch.booked()

@@ -124,10 +124,10 @@ class Timed:
     history: list[Ledger] = dataclasses.field(default_factory=list)
 
     def end_step(self, keep: bool) -> None:
-        books = self.tape.end_step()
+        self.tape.end_step()
         self.usage.read()
         if keep:
-            self.history.append(books.ledger)
+            self.history.append(self.tape.stopwatch.booked().ledger)
 
     def calls(self) -> list[Call]:
         totals, steps_with = self.tape.totals, self.tape.steps_with
