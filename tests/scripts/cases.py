@@ -48,6 +48,8 @@ def environment(way):
 
 
 def site(way, comment):
+    if (way, comment) == ("lightning-2", "forward"):  # Lightning itself calls the model, as a whole in DDP
+        comment = "fit"
     path = HERE / WAYS[way][1]
     lines = enumerate(path.read_text().splitlines(), 1)
     return {"file": str(path), "line": next(n for n, line in lines if line.endswith(f"# {comment}"))}

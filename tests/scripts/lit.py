@@ -34,6 +34,6 @@ trainer = lightning.Trainer(
 )
 model = Classifier()
 validation = DataLoader(Noise(4 * BATCH * processes, "slow-validation"), BATCH)  # validation
-trainer.fit(model, loader, validation)
+trainer.fit(model, loader, validation)  # fit
 if trainer.is_global_zero:
     print("trained", digest(model))

@@ -125,7 +125,8 @@ def _ends(value: Any, depth: int) -> Iterator[object]:
         yield value
     elif isinstance(value, torch.Tensor):
         if value.device.type == "cpu" and value.ndim and value.numel():
-            yield value.shape, value[0].flatten()[:16].tolist(), value[-1].flatten()[-16:].tolist()
+            ends = value[0].flatten()[:16], value[-1].flatten()[-16:]
+            yield value.shape, *map(torch.Tensor.tolist, ends)  # the class's own method is not hooked
     elif type(value).__name__ == "ndarray":
         yield value.shape, value.flat[:16].tolist(), value.flat[-16:].tolist()
     elif depth and isinstance(value, list | tuple):
