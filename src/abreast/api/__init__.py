@@ -1,6 +1,7 @@
 """What the commands call. Each function looks, plans, and gives the replicas their orders."""
 
 from abreast.api.adopting import adopt, check_start, score_start
+from abreast.api.calibrating import calibrate
 from abreast.api.explaining import timeline_of, why_recipe, why_run
 from abreast.api.exporting import export
 from abreast.api.inspecting import inspect_data
@@ -12,6 +13,7 @@ from abreast.api.watching import report_scripts, why_script, why_watched
 
 __all__ = [
     "adopt",
+    "calibrate",
     "check_start",
     "evaluate",
     "export",

@@ -8,10 +8,11 @@ from abreast.events import Metrics
 from abreast.report.review.confusion import Confusion
 from abreast.report.review.errors import Errors
 from abreast.report.review.precision import Precision
+from abreast.report.review.ranks import Tagging
 from abreast.runs.folder import PlanRecord, Run
 from abreast.runs.history import History
 
-Review = Confusion | Errors | Precision
+Review = Confusion | Errors | Precision | Tagging
 
 
 @dataclass(frozen=True)
