@@ -63,7 +63,7 @@ class Preprocess:
         recipe, is_path = self._recipe, isinstance(image, str | os.PathLike)
         try:
             encoded = Path(image).read_bytes() if is_path else _encoded(image)
-            pixels = decode(encoded, least_side(recipe, cropped=recipe.has_preprocessing))
+            pixels = decode(encoded, least_side(recipe, fitted=not recipe.has_preprocessing))
         except (UnreadableError, ValueError) as reason:
             raise InputError(f"{image if is_path else 'The image'} cannot be read: {reason}.") from None
         if recipe.has_preprocessing:

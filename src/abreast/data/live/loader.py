@@ -116,6 +116,7 @@ class LiveLoader(Loader):
                 self._note_once(f"Some of the renderer's boxes are {fault}.")
             rows = [(*box.corners, self._place(box.label, "--classes"), box.crowd) for box in boxes.boxes]
             return np.array(np.reshape(rows, (-1, 6)) / (width, height, width, height, 1, 1))
+        assert isinstance(target, dict), "a renderer gives no tags"
         values = np.full(len(self._places), np.nan)
         target = {name: value for name, value in target.items() if not math.isnan(value)}
         values[[self._place(name, "--targets") for name in target]] = list(target.values())
