@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/abreast demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

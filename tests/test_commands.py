@@ -33,7 +33,9 @@ from abreast.models.small import SmallNet
 
 def test_train_reports_and_leaves_a_whole_run(finished):
     assert (finished["steps"], finished["images"], finished["replicas"]) == (40, 640, 2)
-    assert finished["metrics"] == {"top1": 1.0, "top5": 1.0}
+    assert (
+        finished["metrics"].items() >= dict.fromkeys(("top1", "top5", "macro_f1", "recall/red"), 1.0).items()
+    )
     assert list(finished["ledger"]) == list(PHASES)
     run = Path(finished["run"])
     names = {re.sub(r"tfevents.*", "tfevents", file.name) for file in run.iterdir()}
@@ -83,7 +85,9 @@ def test_eval_matches_classes_by_name(finished):
         "other", 2, colours={"red": COLOURS["red"], "green": COLOURS["green"], "amber": (200, 150, 40)}
     )
     result = abreast("eval", finished["run"], "other")
-    assert result.stdout == "top1 100.0%, top5 100.0% on 4 images\n"
+    summary, _, *classes = result.stdout.splitlines()
+    assert summary == "top1 100.0%, top5 100.0% on 4 images"
+    assert [line.split()[:2] for line in classes] == [["green", "2"], ["red", "2"]]
     assert "no such class: 'amber' (2)" in result.stderr
 
 

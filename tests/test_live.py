@@ -79,7 +79,8 @@ def test_each_frame_is_drawn_once_elsewhere_and_validation_is_never_trained_on()
     result, trained, scored = spy_on("numbered", "--steps 30 --replicas 2 --renderers 3 --loader-threads 2")
     assert trained == [*range(OPENING, OPENING + 120)]
     assert set(scored) == set(range(8))
-    assert (result["images"], result["metrics"].keys()) == (120, {"top1", "top5"})
+    assert result["images"] == 120
+    assert result["metrics"].keys() >= {"top1", "top5"}
     drawn = [json.loads(line) for lines in renderers_at_work().values() for line in lines]
     assert sorted(each["index"] for each in drawn if each["index"] >= OPENING) == trained
     assert not any(each["has_torch"] for each in drawn)

@@ -156,11 +156,11 @@ def test_a_callback_that_raises_leaves_a_run_that_resumes_to_the_same_bytes():
         if isinstance(event, abreast.Stepped):
             raise LookupError("enough")
 
-    settings = PLAIN | {"steps": 1500, "exact": True, "replicas": 1}
+    settings = PLAIN | {"steps": 500, "exact": True, "replicas": 1}
     with pytest.raises(LookupError, match="enough") as raised:
         abreast.train(**own_objects(), **settings, run="stopped", callbacks=[enough])
     assert "which is saved" in raised.value.__notes__[0]
-    assert 0 < checkpoint_steps("stopped")[-1] < 1500
+    assert 0 < checkpoint_steps("stopped")[-1] < 500
     abreast.resume("stopped", **own_objects(), devices="cpu")
     assert model_bytes("stopped") == model_bytes(abreast.train(**own_objects(), **settings))
 

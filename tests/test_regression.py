@@ -181,7 +181,7 @@ def table(text):
         ("path,label\na.png,3\nb.png,5", {"task": "regress"}, ("label",), [[3], [5]]),
         ('path,price\na.png,"1,234"\nb.png,"12,345.5"', {}, ("price",), [[1234], [12345.5]]),
         (
-            'path,x,tags\na.png,12.345,cat\nb.png,3.125,"1,2"\nc.png,7.250,dog',
+            'path,x,remarks\na.png,12.345,cat\nb.png,3.125,"1,2"\nc.png,7.250,dog',
             {},
             ("x",),
             [[3.125], [7.25], [12.345]],
@@ -209,9 +209,8 @@ def test_tables_as_they_come(text, choices, names, numbers):
 
 def test_many_fractional_labels_are_measurements_and_a_few_are_classes():
     def task(labels):
-        return Listing(
-            table("path,label\n" + "".join(f"a.png,{label}\n" for label in labels))
-        ).dataset.index.task
+        rows = (f"{save_image(f'{n}.png', np.zeros((8, 8, 3)))},{label}\n" for n, label in enumerate(labels))
+        return Listing(table("path,label\n" + "".join(rows))).dataset.index.task
 
     assert [task(np.arange(30) / 8), task([0.5, 1, 1.5] * 10), task(range(30))] == [
         "regress",

@@ -46,6 +46,8 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
-    if _MODULES[name].startswith("library"):
-        importlib.import_module("abreast.errors").refuse_windows()
+    if "library" in _MODULES[name] and (
+        refusal := importlib.import_module("abreast.errors").platform_refusal()
+    ):
+        raise refusal
     return getattr(importlib.import_module(f"abreast.{_MODULES[name]}"), name)

@@ -59,10 +59,10 @@ class StoppedError(Exception):
         self.status = 128 + signal
 
 
-def refuse_windows() -> None:
-    """Before anything imports what it lacks: file locks and process groups."""
-    if os.name == "nt":
-        raise InputError("Windows is not supported. Use WSL 2, in which abreast runs as on Linux.")
+def platform_refusal() -> InputError | None:
+    """To be asked before anything imports what Windows lacks: file locks and process groups."""
+    message = "Windows is not supported. Use WSL 2, in which abreast runs as on Linux."
+    return InputError(message) if os.name == "nt" else None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -9,16 +9,18 @@ from collections.abc import Sequence
 from abreast import __version__
 from abreast.cli.commands import COMMANDS, command_module, parser_of
 from abreast.data.passwords import without_passwords
-from abreast.errors import InputError, RunError, StoppedError, did_you_mean, refuse_windows
+from abreast.errors import InputError, RunError, StoppedError, did_you_mean, platform_refusal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if refusal := platform_refusal():
+        print("abreast:", refusal, file=sys.stderr)
+        return refusal.status
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        refuse_windows()
         _run(arguments)
         sys.stdout.flush()
     except (InputError, RunError, StoppedError) as error:

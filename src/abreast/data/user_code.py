@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from abreast.errors import InputError
 from abreast.hardware.parcel import HELD
 from abreast.settings import GIVEN, REFERENCE
 
-_LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
+_OURS_AND_PYTHONS = (str(Path(__file__).parents[1]), str(Path(traceback.__file__).parent), "<frozen")
 
 
 def is_reference(text: str) -> bool:
@@ -64,7 +63,11 @@ def own_lines(reference: str, error: BaseException) -> list[traceback.FrameSumma
     """Those of the user's that an error has passed through."""
     frames, file = traceback.extract_tb(error.__traceback__), reference.rpartition(":")[0]
     if is_given(reference):
-        return [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+        return [
+            frame
+            for frame in frames
+            if not (frame.filename.startswith(_OURS_AND_PYTHONS) or "-packages/" in frame.filename)
+        ]
     return [frame for frame in frames if frame.filename == file]
 
 

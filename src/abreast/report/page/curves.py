@@ -9,7 +9,7 @@ from abreast.report.dossier import Dossier
 from abreast.report.page.axis import Axis, number, percent
 from abreast.report.page.chart import Point, Series, chart, colour
 from abreast.report.page.markup import Markup, aside, left_out, tag
-from abreast.report.scores import SHARES
+from abreast.report.scores import SHARES, has_rare_classes
 
 MOST_POINTS = 300  # about one a pixel
 
@@ -20,10 +20,7 @@ def curves(dossiers: Sequence[Dossier]) -> Iterator[Markup]:
         yield left_out("No step has been logged yet.")
         return
     charts = [_chart("Training loss", dossiers, [[(s.step, s.loss) for s in h.losses] for h in histories])]
-    names = dict.fromkeys(
-        name for d in dossiers for name in (d.run.recipe.metric, *METRICS[d.run.recipe.task])
-    )
-    for name in names:
+    for name in dict.fromkeys(name for dossier in dossiers for name in _telling_metrics(dossier)):
         scores = [[(s.step, s.metrics[name]) for s in h.scores if name in s.metrics] for h in histories]
         # With five classes or fewer, top5 is always perfect.
         if any(name != "top5" or value < 1 for own in scores for _, value in own):
@@ -46,6 +43,13 @@ def curves(dossiers: Sequence[Dossier]) -> Iterator[Markup]:
                 else "none is logged yet"
             )
             yield aside(f"{dossier.name} has no curve of scores: {cause}.")
+
+
+def _telling_metrics(dossier: Dossier) -> list[str]:
+    """Among classes of one size, accuracy says it all."""
+    recipe = dossier.run.recipe
+    is_even = recipe.task == "classify" and not has_rare_classes(dossier.metrics)
+    return [recipe.metric, *(("top1", "top5") if is_even else METRICS[recipe.task])]
 
 
 def _chart(
