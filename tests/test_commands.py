@@ -28,6 +28,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 from abreast.ledger import PHASES
+from abreast.models.dinov2 import published_weights
 from abreast.models.small import SmallNet
 
 
@@ -96,6 +97,21 @@ def test_the_demo_learns_and_its_advice_works():
     assert json.loads(result.stdout)["metrics"]["top1"] > 0.95
     advice = next(line for line in result.stderr.splitlines() if " predict " in line)
     assert answer(*shlex.split(advice[advice.index("predict") :]))[0]["label"] == "star"
+
+
+def test_few_photos_get_frozen_features_that_tell_flowers_apart(flowers):
+    try:
+        published_weights("vit_small_patch14_dinov2")
+    except OSError:
+        pytest.skip("needs the weights of DINOv2 from the Hugging Face hub")
+    for folder in filter(Path.is_dir, flowers.iterdir()):
+        for number, photo in enumerate(sorted(folder.iterdir())[:8]):
+            (place := Path("few", "val" if number % 2 else "train", folder.name)).mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.copy(photo, place)
+    assert train("few", "run", "--views 1")["metrics"]["top1"] > 0.7
+    assert "vit_small_patch14_dinov2" in Path("run/recipe.toml").read_text()
 
 
 def test_a_terminal_gets_a_bar_for_each_replica(colours):

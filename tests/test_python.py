@@ -304,3 +304,11 @@ def test_a_dataset_with_torchvisions_transforms_stays_random(colours):
     assert (recipe["random_dataset"], recipe["image_size"]) == (True, [16, 16])
     assert recipe["mean"] == pytest.approx([0.4] * 3)
     assert run.metrics["top1"] == 1
+
+
+@pytest.mark.gpu
+def test_objects_that_are_on_a_gpu_train_there_as_on_the_cpu():
+    settings = PLAIN | {"steps": 6, "precision": "fp32", "replicas": 1}
+    on_cpu = abreast.train(**own_objects(), **settings)
+    on_gpu = abreast.train(**own_objects() | {"model": two_headed().cuda()}, **settings | {"devices": "cuda"})
+    torch.testing.assert_close(weights(on_gpu), weights(on_cpu), atol=1e-3, rtol=1e-3)

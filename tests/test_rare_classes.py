@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import abreast, answer, events, notes, refusal, save_image, train, weights
-from listing import Listing
+from listing import Listing, rows_of
 from sklearn.metrics import average_precision_score, f1_score, precision_score, recall_score
 
 from abreast import InputError, load
@@ -120,6 +120,16 @@ def test_a_test_split_validates_only_if_nothing_else_can(colours):
     assert events("run", "scored")[0]["images"] < 21
 
 
+def test_missing_test_images_do_not_cost_the_model(colours):
+    rows = [f"{path},{label},{split}" for path, label, split in rows_of(colours)]
+    Path("t.csv").write_text(
+        "\n".join(["path,label,split", *rows, *(f"{n}.png,red,test" for n in range(50))])
+    )
+    finished = train("t.csv", "run", f"--image-root {colours} --model nets:plain --image-size 8 --steps 2")
+    assert finished["test_metrics"] == {}
+    assert "50 of 50 test images cannot be read" in notes("run")
+
+
 def test_balanced_sampling_is_even_and_does_not_depend_on_who_asks():
     labels = np.repeat([0, 1, 3], [900, 90, 3])
     stream = BalancedStream(7, labels)
@@ -209,3 +219,12 @@ def test_a_goal_that_cannot_be_met_is_refused_and_changes_nothing(balanced):
     with pytest.raises(InputError, match="both the recall and the precision"):
         Goal({"": 0.9}, {"a": 0.9}).by_class("ab", "a")
     assert open_run(Path(balanced["run"])).outputs.point is None
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_takes_each_steps_own_weights(parts):
+    flags = "--model nets:plain --image-size 8 --balance weights --steps 8 --optimizer sgd --precision fp32"
+    flags += " --batch-size 24 --slice-size 6 --replicas 1"
+    train(parts, "cpu", flags)
+    train(parts, "gpu", f"{flags} --devices cuda --graphs")
+    torch.testing.assert_close(weights("gpu"), weights("cpu"), atol=1e-3, rtol=1e-3)

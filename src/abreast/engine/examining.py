@@ -18,7 +18,7 @@ from abreast.tasks.tag import Tag
 def examine(worker: Worker) -> list[Floats]:
     """In the chunks that scoring takes, so that the two agree to the image."""
     lines: list[Floats] = []
-    for outputs, chunk in outputs_of(worker, head_inputs(worker, worker.loader, worker.dataset.val.array)):
+    for outputs, chunk in outputs_of(worker, head_inputs(worker, worker.loader)):
         if worker.group.speaks:
             done = len(lines) * worker.group.size * worker.recipe.scoring_chunk
             worker.tell(Working("looking for mistakes", done, len(worker.dataset.val.array)))

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from abreast.data.loader import Loader
 from abreast.engine.huddle import Agreement
 from abreast.engine.journal import Journal
 from abreast.engine.orders import Train
@@ -15,6 +16,7 @@ from abreast.errors import InputError, RunError
 from abreast.events import Note, Saved, Scored
 from abreast.ledger import Stopwatch
 from abreast.models.weights import Tensors, filed_under, host_copy, save_weights
+from abreast.outputs import OperatingPoint
 from abreast.runs.folder import WEIGHTS
 from abreast.runs.point import write_point
 from abreast.tasks.tag import fitted_point
@@ -125,8 +127,7 @@ class Pauses:
             with self._watch.account("last_eval"):
                 scored = scored or self._scorer.score(done)
                 point = fitted_point(scored.metrics) if scored and self._worker.recipe.task == "tag" else None
-                test = self._worker.dataset.scoring_test(point)
-                tested = Scorer(self._worker, test).score(done) if len(test.val.array) else None
+                tested = self._test(done, point)
             with self._watch.account("last_save"):
                 self.close()
                 weights = holding.stream(holding.weights())
@@ -178,6 +179,17 @@ class Pauses:
         elif self._saver and done != self._saved_step:
             self._saver.hold(Saved(done), self.state)
         return scored
+
+    def _test(self, done: int, point: OperatingPoint | None) -> Scored | None:
+        """However many of its images are damaged or missing, they must not keep a run from finishing."""
+        worker, test = self._worker, self._worker.dataset.scoring_test(point)
+        if not (images := len(test.val.array)):
+            return None
+        loader = Loader(test, worker.recipe, None, lambda _: None, worker.group.pulse.beat)
+        tested = Scorer(worker, loader).score(done)
+        if unread := images - (tested.images if tested else 0):
+            self._note(f"{unread:,} of {images:,} test images cannot be read. `abreast data` lists them.")
+        return tested
 
     def _note(self, text: str) -> None:
         if self._worker.group.speaks:

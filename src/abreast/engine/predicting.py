@@ -15,7 +15,7 @@ def predict(worker: Worker, dataset: Dataset, all_scores: bool) -> dict[int, dic
     recipe, pulse = worker.recipe, worker.group.pulse
     loader, task = Loader(dataset, recipe, None, worker.tell, pulse.beat), TASKS[recipe.task](recipe, dataset)
     answers: dict[int, dict[str, Any]] = {}
-    for outputs, (inputs, _, rows) in outputs_of(worker, head_inputs(worker, loader, dataset.val.array)):
+    for outputs, (inputs, _, rows) in outputs_of(worker, head_inputs(worker, loader)):
         answers.update(zip(rows.tolist(), task.answers(outputs, inputs, rows), strict=True))
         if all_scores and isinstance(task, Classify):
             for row, scores in zip(rows.tolist(), task.decider.on_host(outputs)[0].tolist(), strict=True):

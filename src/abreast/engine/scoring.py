@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abreast.data.dataset import Dataset
 from abreast.data.draws import Floats, Ints
 from abreast.data.loader import Loader
 from abreast.data.user_code import is_at_hand
@@ -30,9 +29,9 @@ _Chunk = tuple[Tensor, Tensor, Ints]  # inputs, targets, rows
 class Scorer:
     """All replicas call its methods together, and all get the same answer."""
 
-    def __init__(self, worker: Worker, dataset: Dataset | None = None) -> None:
-        """Another `dataset` than the worker's must be of the same index."""
-        self._worker, self._dataset = worker, dataset or worker.dataset
+    def __init__(self, worker: Worker, loader: Loader | None = None) -> None:
+        self._worker, self._loader = worker, loader or worker.loader
+        self._dataset = self._loader.dataset
         self._task = TASKS[worker.recipe.task](worker.recipe, self._dataset)
         self._features: list[_Chunk] | None = None
 
@@ -82,7 +81,7 @@ class Scorer:
         """A frozen backbone's answers never change, so they are kept if there is room."""
         worker = self._worker
         kept, room = [], worker.plan.spare_bytes
-        for chunk in head_inputs(worker, worker.loader, self._dataset.val.array):
+        for chunk in head_inputs(worker, self._loader):
             if worker.backbone and (room := room - chunk[0].nbytes) >= 0:
                 kept.append(chunk)
             yield chunk
@@ -94,9 +93,9 @@ def _side_by_side(outputs: Tensor, targets: Tensor) -> Tensor:
     return torch.column_stack([outputs.cpu().double(), targets.cpu()])
 
 
-def head_inputs(worker: Worker, loader: Loader, rows: Ints) -> Iterator[_Chunk]:
-    """This replica's share of some images, for `outputs_of`."""
-    size = worker.recipe.scoring_chunk
+def head_inputs(worker: Worker, loader: Loader) -> Iterator[_Chunk]:
+    """This replica's share of the loader's validation images, for `outputs_of`."""
+    rows, size = loader.dataset.val.array, worker.recipe.scoring_chunk
     mine = worker.plan.share(worker.group.rank, -(-len(rows) // size))
     for batch in staged(worker, loader.plain, (rows[n * size : (n + 1) * size] for n in mine)):
         if len(batch.rows):
