@@ -24,7 +24,7 @@ bench: $(READY)
 gpu-check: $(READY)
 	$(BIN)/pytest -m gpu -n 8 -k 'not context'
 	$(BIN)/pytest -m gpu -k context
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/training.py --laps 3 --without lightning --without accelerate
 
 # Real TF-Slim, in an environment of its own. It needs Python 3.11, and 6 GB for the checkpoints.
 ORACLE := build/oracle

@@ -2,53 +2,55 @@
 
 import argparse
 import statistics
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 
-import torch
+import lineup
+from racing import Race, meets, spread
 from samples import sample_folder
-from training import contenders, images_per_second, in_turns
 
-TARGET, LEAST_EFFICIENCY = 1.5, 0.85
-
-
-def against_stock(entries, repeats):
-    medians = in_turns("Faster R-CNN", entries, repeats)
-    ratio = medians.pop("abreast") / max(medians.values())
-    print(f"  {ratio:.2f} times the best stock figure; the target is {TARGET}")
-    return ratio >= TARGET
+TARGET, LEAST_SCALING = 1.5, 0.85
 
 
-def scaling(entries, repeats):
-    """Two runs that have nothing to do with each other show what the machine allows."""
+def against_stock(race, work, cache):
+    race.enter("abreast", *lineup.abreast(work, cache, "--precision=fp32"))
+    for name, entry in (stocks := lineup.set_ups("stock_detection.py", work)).items():
+        race.enter(name, *entry)
+    race.run()
+    ratios = race.ratios("abreast", best := race.fastest(stocks))
+    print(
+        f"  Images/s: abreast {spread(race.speeds['abreast'])}, stock in {best} {spread(race.speeds[best])}"
+    )
+    return meets(f"{spread(ratios)} times stock", statistics.median(ratios), TARGET)
 
-    def speed(replicas):
-        arguments, environment = entries["abreast"]
-        plan = [f"--replicas={replicas}", "--threads=1", "--loader-threads=0", "--no-tune"]
-        return images_per_second([*arguments, *plan], environment)
 
-    rounds = []
-    for _ in range(repeats):
-        one, two = speed(1), speed(2)
-        with ThreadPoolExecutor(2) as pool:
-            apart = sum(pool.map(speed, (1, 1)))
-        print(f"  one replica {one:.2f} images/s, two {two:.2f}, two separate runs {apart:.2f}", flush=True)
-        rounds.append((two / (2 * one), two / apart))
-    efficiency, of_ceiling = map(statistics.median, zip(*rounds, strict=True))
-    print(f"  Two replicas reach {efficiency:.0%} of twice one, and {of_ceiling:.0%} of two separate runs")
-    return efficiency >= LEAST_EFFICIENCY
+def scaling(race, work, cache):
+    for count in (1, 2):
+        plan = f"--replicas={count}", "--threads=1", "--loader-threads=0", "--no-tune"
+        race.enter(count, *lineup.abreast(work, cache, *plan))
+    race.run()
+    shares = [gain / 2 for gain in race.ratios(2, 1)]
+    return meets(
+        f"Two replicas reach {spread(shares)} of twice one", statistics.median(shares), LEAST_SCALING
+    )
 
 
 def main():
     parts = {"stock": against_stock, "scaling": scaling}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--repeats", type=int, default=3)
-    # On a CPU, once through the 20 batches after warming up, so that all meet the same mix of shapes.
-    parser.add_argument("--steps", type=int, default=300 if torch.cuda.is_available() else 23)
-    args = parser.parse_args()
-    work = [str(sample_folder("raccoon")), "--model=fasterrcnn", "--image-size=320", "--batch-size=8"]
-    entries = contenders([*work, f"--steps={args.steps}"], "stock_detection.py")
-    met = [parts[name](entries, args.repeats) for name in args.parts]
+    parser.add_argument("--laps", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=10, help="of a lap; batches differ in shape")
+    args, met = parser.parse_args(), []
+    work = [
+        sample_folder("raccoon"),
+        "--model=fasterrcnn",
+        "--image-size=320",
+        "--batch-size=8",
+        "--log-every=1",
+    ]
+    for name in args.parts:
+        with tempfile.TemporaryDirectory() as cache, Race(args.laps, args.seconds, not lineup.GPUS) as race:
+            met.append(parts[name](race, work, cache))
     return 0 if all(met) else 1
 
 

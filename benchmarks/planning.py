@@ -10,7 +10,7 @@ from pathlib import Path
 
 from running import abreast, last_event
 from samples import sample_folder
-from training import WORKLOADS
+from training import ON_CPUS
 
 from abreast.api.drafting import draft
 from abreast.api.miniature import Miniatures
@@ -24,7 +24,8 @@ from abreast.runs.folder import open_run
 TOLERANCE = 0.05
 SHORT_RUN_SECONDS = 10
 CONTENDERS = 0.8  # plans within this of the best, after one round, get the other rounds
-PARTS = ("seats", "threads", "precision", "layout", "winograd", "exchange")
+PARTS = ("seats", "threads", "precision", "layout", "kernels", "winograd", "exchange")
+STEPS = {"cifarnet": 33, "resnet18": 9, "resnet50-head": 9}
 
 
 def every_plan(work):
@@ -33,6 +34,7 @@ def every_plan(work):
         "replicas": range(1, min(work.devices.count, len(work.recipe.slices)) + 1),
         "precision": {"fp32", quick_precision(work.machine, work.devices)},
         "layout": ("channels-last", "contiguous"),
+        "kernels": (False, True),
         "winograd": {False, work.model.suits_winograd},
         "exchange": (None, "all-reduce", "host"),
     }
@@ -48,8 +50,8 @@ def every_plan(work):
 
 def name(plan):
     return (
-        f"{plan.replicas}x{plan.threads} {plan.precision} {plan.layout}{' Winograd' * plan.winograd} "
-        f"{plan.exchange}"
+        f"{plan.replicas}x{plan.threads} {plan.precision} {plan.layout}{' kernels' * plan.kernels}"
+        f"{' Winograd' * plan.winograd} {plan.exchange}"
     )
 
 
@@ -79,11 +81,11 @@ def sweep(run, steps, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(STEPS), help=", ".join(STEPS))
     parser.add_argument("--rounds", type=int, default=3)
     args, met = parser.parse_args(), True
     for workload in args.workloads:
-        data, steps, flags = WORKLOADS[workload]
+        data, steps, flags = ON_CPUS[workload].data, STEPS[workload], ON_CPUS[workload].flags.split()
         with tempfile.TemporaryDirectory() as folder:
             train = [
                 "train",
@@ -102,7 +104,7 @@ def main():
             speeds, chosen = sweep(open_run(Path(folder, "first")), steps // 3, args.rounds)
         print(f"\n{workload}: trials took {first:.1f} s, and {second:.1f} s the second time. Images/s:")
         for label in sorted(speeds, key=lambda label: -speeds[label]):
-            print(f"  {label:<50} {speeds[label]:8.1f}{'  chosen' * (label == chosen)}")
+            print(f"  {label:<60} {speeds[label]:8.1f}{'  chosen' * (label == chosen)}")
         behind = 1 - speeds[chosen] / max(speeds.values())
         print(f"  The choice is {behind:.1%} behind the best; the target is {TOLERANCE:.0%}.", flush=True)
         met &= behind <= TOLERANCE and first <= SHORT_RUN_SECONDS and not second

@@ -9,6 +9,7 @@ from abreast.hardware.cache_folder import cache_folder
 ARCHIVES = {
     "flower_photos": "flower_photos.tar",
     "cifar10/train": "cifar10_train.tar.gz",
+    "cifar10/test": "cifar10_test.tar.gz",
     "raccoon": "raccoon.tar",
 }
 

@@ -1,18 +1,23 @@
-"""An ordinary PyTorch training script: the peer to beat.
+"""An ordinary PyTorch training script, and the parts that the other peers share with it.
 
-It runs as one process, or under torchrun with DistributedDataParallel, and prints its images a second.
-With --tuned it has every trick that is a setting.
+It runs as one process, or under torchrun with DistributedDataParallel.
 """
 
 import argparse
 
-import timm
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from peer import PROCESSES, RANK, WARM_UP_STEPS, take_device, train
+from peer import PROCESSES, RANK, take_device, train
+from reporting import report
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset
 from torchvision import datasets, transforms
+
+IMAGENET = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+BICUBIC = transforms.InterpolationMode.BICUBIC
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+LEAST_EPOCH = 50_000  # images. A small data set comes many times in one, or workers would run dry at each end
 
 
 def cifarnet(classes: int) -> nn.Module:
@@ -30,65 +35,109 @@ def augmentation(model: str) -> transforms.Compose:
         crop = transforms.RandomCrop(32, padding=4)
         normalise = transforms.Normalize((0.5,) * 3, (0.25,) * 3)
     else:
-        crop = transforms.RandomResizedCrop(
-            224, (0.35, 1), interpolation=transforms.InterpolationMode.BICUBIC
-        )
-        normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        crop, normalise = transforms.RandomResizedCrop(224, (0.35, 1), interpolation=BICUBIC), IMAGENET
     return transforms.Compose([crop, transforms.RandomHorizontalFlip(), transforms.ToTensor(), normalise])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+class Probe(nn.Module):
+    """A new head on a frozen backbone."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.head = model.get_classifier()
+        model.reset_classifier(0)
+        self.backbone = model.requires_grad_(False).eval()
+
+    def train(self, mode=True):
+        return self
+
+    def forward(self, images):
+        with torch.no_grad():
+            features = self.backbone(images)
+        return self.head(features)
+
+
+def arguments():
+    parser = argparse.ArgumentParser()
     parser.add_argument("data")
+    parser.add_argument("--val", help="scored after each epoch")
     parser.add_argument("--model", required=True)
     parser.add_argument("--freeze", choices=["backbone"])
-    for name in ("--batch-size", "--steps", "--workers"):
-        parser.add_argument(name, type=int, required=True)
     parser.add_argument("--pretrained", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--precision", required=True)
+    parser.add_argument("--lr", type=float, default=5e-4)
+    for name in ("--batch-size", "--workers", "--log-every"):
+        parser.add_argument(name, type=int, required=True)
     args = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.precision != "fp32"
+    return args
 
-    device = take_device()
-    cuda = torch.backends.cudnn.benchmark = device.type == "cuda"
-    layout = torch.channels_last if args.tuned else torch.contiguous_format
+
+def loader_and_model(args, divides=True):
+    """Unless it `divides` the images among the processes, a framework must."""
     images = datasets.ImageFolder(args.data, augmentation(args.model))
-    # A small data set is passed over many times in an epoch, or the workers would run dry at each end.
-    passes = -(-args.steps * args.batch_size // len(images)) if cuda else 1
-    stream = ConcatDataset([images] * passes)
+    stream = ConcatDataset([images] * -(-LEAST_EPOCH // len(images)))
     loader = DataLoader(
         stream,
         args.batch_size // PROCESSES,
-        sampler=DistributedSampler(stream, PROCESSES, RANK),
+        **{"sampler": DistributedSampler(stream, PROCESSES, RANK)} if divides else {"shuffle": True},
         num_workers=args.workers,
         persistent_workers=args.workers > 0,
-        pin_memory=cuda,
+        pin_memory=torch.cuda.is_available(),
         drop_last=True,
     )
     if args.model == "cifarnet":
-        model = cifarnet(len(images.classes))
-    else:
-        model = timm.create_model(args.model, pretrained=args.pretrained, num_classes=len(images.classes))
-    if args.freeze:
-        model.requires_grad_(False).eval()
-        model.get_classifier().requires_grad_(True)
-    model.to(device, memory_format=layout)
-    trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 5e-4, fused=args.tuned or None)
+        return loader, cifarnet(len(images.classes))
+    import timm  # a script for CifarNet would not wait for it
+
+    model = timm.create_model(args.model, pretrained=args.pretrained, num_classes=len(images.classes))
+    return loader, Probe(model) if args.freeze else model
+
+
+def adamw(model, args, **options):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.lr, **options)
+
+
+def cross_entropy(logits, targets):
+    return F.cross_entropy(logits, targets, label_smoothing=0.1)
+
+
+def autocast(device, args):
+    return torch.autocast(device.type, DTYPES.get(args.precision), enabled=args.precision in DTYPES)
+
+
+@torch.no_grad()
+def score(model, device, args):
+    middle = transforms.Resize(236, BICUBIC), transforms.CenterCrop(224), transforms.ToTensor(), IMAGENET
+    images, right = datasets.ImageFolder(args.val, transforms.Compose(middle)), torch.zeros((), device=device)
+    model.eval()
+    for inputs, targets in DataLoader(Subset(images, range(RANK, len(images), PROCESSES)), 16):
+        with autocast(device, args):
+            right += (model(inputs.to(device)).argmax(1) == targets.to(device)).sum()
+    model.train()
     if PROCESSES > 1:
-        model = nn.parallel.DistributedDataParallel(model)
-    if args.tuned:
-        model.compile(mode="reduce-overhead" if cuda else None)
+        dist.all_reduce(right)
+    if RANK == 0:
+        report("scored", top1=right.item() / len(images))
+
+
+def main():
+    args, device = arguments(), take_device()
+    loader, plain = loader_and_model(args)
+    model = nn.parallel.DistributedDataParallel(plain.to(device)) if PROCESSES > 1 else plain.to(device)
+    epoch = -(-len(loader.dataset.datasets[0]) // args.batch_size)
 
     def loss_of(batch):
         inputs, targets = (part.to(device, non_blocking=True) for part in batch)
-        with torch.autocast(device.type, torch.bfloat16, enabled=args.tuned and cuda):
-            return F.cross_entropy(
-                model(inputs.contiguous(memory_format=layout)), targets, label_smoothing=0.1
-            )
+        with autocast(device, args):
+            return cross_entropy(model(inputs), targets)
 
-    # What the workers have queued meanwhile would flatter the first steps.
-    warm_up = WARM_UP_STEPS + 2 * args.workers * cuda
-    train(loss_of, loader, optimizer, args.steps, args.batch_size, warm_up)
+    def after_step(step):
+        if args.val and step % epoch == 0:
+            score(plain, device, args)
+
+    train(loss_of, loader, adamw(model, args), args, after_step)
 
 
 if __name__ == "__main__":

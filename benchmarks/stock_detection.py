@@ -51,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", required=True)
-    for name in ("--image-size", "--batch-size", "--steps", "--workers"):
+    for name in ("--image-size", "--batch-size", "--log-every", "--workers"):
         parser.add_argument(name, type=int, required=True)
     args = parser.parse_args()
 
@@ -80,7 +80,7 @@ def main():
         targets = [{key: value.to(device) for key, value in target.items()} for _, target in batch]
         return sum(model([image.to(device) for image, _ in batch], targets).values())
 
-    train(loss_of, loader, optimizer, args.steps, args.batch_size)
+    train(loss_of, loader, optimizer, args)
 
 
 if __name__ == "__main__":

@@ -261,3 +261,27 @@ class Hungry(nn.Sequential):
 
 def hungry(classes):
     return Hungry(*(block(3, 3) for _ in range(4)), nn.Flatten(), nn.Linear(3 * 8 * 8, classes))
+
+
+def every_kernel(classes):
+    """Wide enough for each of our own kernels to be used."""
+    return nn.Sequential(
+        *(nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.Tanh(), nn.MaxPool2d(3, 2, 1)),
+        nn.Sequential(
+            nn.Conv2d(32, 64, 3, padding=1), nn.Tanh(), nn.Conv2d(64, 64, 3, 2, 1, groups=64), nn.Tanh()
+        ),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)),
+    )
+
+
+def measuring(classes):
+    """Notes the side of each slice of four that it trains on."""
+
+    def note(net, inputs):
+        if net.training and len(inputs[0]) == 4:
+            with open("sides", "a") as log:
+                print(inputs[0].shape[2], file=log)
+
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, classes))
+    net.register_forward_pre_hook(note)
+    return net

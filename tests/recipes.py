@@ -33,7 +33,9 @@ def recipe(**choices):
 def machine(cores=8, gpus=0, quota=None, capability=(8, 0), name="A100", lanes=None, **more):
     cards = [Card(n, name, lanes=width, most_lanes=width) for n, width in enumerate(lanes or [16] * gpus)]
     found = tuple(Gpu(card.index, name, 40 * GB, capability, card) for card in cards)
-    return Machine(tuple((n, n + cores) for n in range(cores)), quota, 256 * GB, found, **more)
+    return Machine(
+        tuple((n, n + cores) for n in range(cores)), quota, 256 * GB, found, **{"compiler": True} | more
+    )
 
 
 def draft(where, images=3000, val_images=0, **choices):

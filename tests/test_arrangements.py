@@ -60,7 +60,7 @@ def test_a_checkpoint_moves_between_arrangements(whole):
 
 def test_blocks_that_are_given_lists_are_recomputed(colours):
     flags = "--model densenet121 --no-pretrained --image-size 32 --batch-size 4 --steps 1 --replicas 1"
-    train(colours, "kept", f"{flags} --precision fp32 --no-winograd --optimizer sgd --holdout 0")
+    train(colours, "kept", f"{flags} --precision fp32 --no-kernels --no-winograd --optimizer sgd --holdout 0")
     train(colours, "again", f"{flags} --precision fp32 --recompute --optimizer sgd --holdout 0")
     assert len(plan_of("again").recomputed) > 10
     assert_close("again", "kept", 1e-5)

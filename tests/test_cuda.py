@@ -26,6 +26,31 @@ def test_a_gpu_agrees_with_the_cpu(colours, on_the_cpu, replicas, precision, tol
     assert_close("run", on_the_cpu["run"], tolerance)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs several cards")
+def test_all_cards_together_agree_with_the_cpu(colours, on_the_cpu):
+    count = min(torch.cuda.device_count(), 5)  # the recipe's slices
+    assert (
+        train(colours, "run", f"{EVERYTHING} --devices cuda --replicas {count} --precision fp32")["replicas"]
+        == count
+    )
+    assert_close("run", on_the_cpu["run"], 1e-4)
+
+
+def test_tf32_follows_fp32(colours, on_the_cpu):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere or newer")
+    train(colours, "run", f"{EVERYTHING} --devices cuda --replicas 1 --precision tf32")
+    assert_close("run", on_the_cpu["run"], 2e-2)
+
+
+def test_muon_and_growing_images_are_replayed(colours):
+    flags = "--model sprintnet --progressive --batch-size 16 --slice-size 16 --steps 6 --precision fp64"
+    train(colours, "cpu", flags)
+    train(colours, "run", f"{flags} --devices cuda --graphs")
+    assert open_run(Path("run")).plan().graphs, notes("run")
+    assert_close("run", "cpu", 1e-3)  # the rate is in fp32 there, and Muon magnifies that
+
+
 @pytest.mark.parametrize(
     ("flags", "tolerance"), [("--exchange host", 1e-4), ("--bf16-gradients", 2e-2), ("--tune", 1e-4)]
 )

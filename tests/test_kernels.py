@@ -11,10 +11,11 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from abreast.engine.backend import Backend
 from abreast.engine.randomness import PortableDraws
-from abreast.models import winograd
 from abreast.models.box_pooling import BoxPooling
 from abreast.models.small import CifarNet, ResponseNorm
+from abreast.optim.muon import orthogonal
 from abreast.optim.optimizers import OPTIMIZERS, Optimizer, Piece
+from abreast.optim.rule import Group
 
 CPU = torch.device("cpu")
 
@@ -23,30 +24,6 @@ def with_gradients(function, *inputs):
     output = function(*inputs)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.dtype)
     return output, *torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream)
-
-
-def direct(x, weight, bias=None):
-    return F.conv2d(x, weight, bias, padding=1)
-
-
-@pytest.mark.parametrize("shape", [(50, 4, 4), (13, 7, 7), (5, 14, 23), (9, 56, 56), (1, 100, 101)])
-@pytest.mark.parametrize("learning", [(True, True), (True, False), (False, True)])
-def test_winograd_is_a_convolution(shape, learning):
-    x = torch.randn(shape[0], 5, *shape[1:], dtype=torch.float64).requires_grad_(learning[0])
-    weight = torch.randn(6, 5, 3, 3, dtype=torch.float64).requires_grad_(learning[1])
-    bias = torch.randn(6, dtype=torch.float64, requires_grad=True)
-    assert "Winograd" in type(winograd.convolve(x, weight).grad_fn).__name__
-    torch.testing.assert_close(*(with_gradients(f, x, weight, bias) for f in (winograd.convolve, direct)))
-
-
-def test_winograd_rounds_little_more_than_the_direct_kernel():
-    torch.manual_seed(0)
-    inputs = torch.randn(4, 128, 28, 28).relu().requires_grad_(), torch.randn(128, 128, 3, 3).requires_grad_()
-    truths = with_gradients(direct, *(x.double() for x in inputs))
-    for ours, plain, truth in zip(
-        with_gradients(winograd.convolve, *inputs), with_gradients(direct, *inputs), truths, strict=True
-    ):
-        assert (ours - truth).norm() < 10 * (plain - truth).norm()
 
 
 def test_response_norm():
@@ -69,7 +46,7 @@ def test_the_benchmarks_cifarnet_is_ours():
 @pytest.fixture
 def draws():
     torch.manual_seed(0)
-    plan = SimpleNamespace(precision="fp32", layout="contiguous", winograd=False)
+    plan = SimpleNamespace(precision="fp32", layout="contiguous")
     return PortableDraws(Backend(CPU, plan, recipe()))
 
 
@@ -101,6 +78,7 @@ def test_portable_random_layers_keep_their_meaning(draws):
     [
         ("sgd", lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, weight_decay=0.01)),
         ("adamw", lambda weights: torch.optim.AdamW(weights, 0.1, weight_decay=0.01)),
+        ("muon", lambda weights: torch.optim.AdamW(weights, 0.1, weight_decay=0.01)),  # on so thin a matrix
         ("rmsprop", lambda weights: torch.optim.RMSprop(weights, 0.1, 0.9, 1e-3, 0.01, momentum=0.9)),
     ],
 )
@@ -109,7 +87,7 @@ def test_each_update_rule_is_torchs_and_a_skipped_step_leaves_no_trace(name, pla
     ours, theirs.grad = theirs.detach().clone(), torch.zeros(5, 7)
     slots = [torch.zeros(5, 7) for _ in OPTIMIZERS[name].slots]
     optimizer = Optimizer(
-        [Piece(ours, theirs.grad, slots, True)], recipe(optimizer=name, weight_decay=0.01), 0
+        [Piece(ours, theirs.grad, slots, True)], recipe(optimizer=name, momentum=0.9, weight_decay=0.01), 0
     )
     reference = plain([theirs])
     for step in range(5):
@@ -119,6 +97,34 @@ def test_each_update_rule_is_torchs_and_a_skipped_step_leaves_no_trace(name, pla
         if step != 2:
             reference.step()
     torch.testing.assert_close(ours, theirs.detach())
+
+
+@pytest.mark.parametrize("shape", [(40, 8, 3, 3), (96, 32)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_is_torchs_and_reads_whether_to_skip_from_a_tensor(shape, layout):
+    torch.manual_seed(0)
+    start = torch.randn(shape).contiguous(
+        memory_format=layout if len(shape) == 4 else torch.contiguous_format
+    )
+    ours, gradient, slots = start.clone(), torch.zeros_like(start), [[torch.zeros_like(start)] for _ in "ab"]
+    group = Group([ours], [gradient], slots, [torch.tensor(0.0)], recipe(momentum=0.8), 0.01)
+    theirs = start.flatten(1).clone().requires_grad_()
+    reference = torch.optim.Muon([theirs], 0.1, 0.01, momentum=0.8, adjust_lr_fn="match_rms_adamw")
+    for step in range(5):
+        theirs.grad = gradient.normal_().add_(torch.nan if step == 2 else 0).flatten(1).clone()
+        OPTIMIZERS["muon"].apply(group, 0.1, torch.tensor(float(step == 2)))
+        if step != 2:
+            reference.step()
+    moved = theirs.detach() - start.flatten(1)
+    assert ((ours - start).flatten(1) - moved).norm() < 0.05 * moved.norm()  # torch's rounds are in bf16
+
+
+def test_muons_rounds_stay_sound_on_a_gradient_of_low_rank():
+    torch.manual_seed(0)
+    gradient = torch.randn(256, 3) @ torch.randn(3, 2304) + 1e-3 * torch.randn(256, 2304)
+    assert (orthogonal(gradient) - orthogonal(gradient.double())).norm() < 0.05
+    assert torch.linalg.svdvals(orthogonal(gradient)).max() < 1.25
+    assert not orthogonal(torch.zeros(32, 64)).any()
 
 
 @pytest.mark.parametrize("names", [["0"], ["0", "1", "2"]])

@@ -103,7 +103,9 @@ def test_the_default_slice(batch, live_norm, size):
         (2, {"devices": "cuda:0,2"}, "from cuda:0 to cuda:1"),
         (2, {"exchange": "shared-memory"}, "for replicas on the CPU"),
         (0, {"exact": True, "threads": 2}, "one thread"),
-        (0, {"winograd": True, "precision": "bf16"}, "--winograd needs"),
+        (0, {"winograd": True, "layout": "contiguous"}, "need channels-last memory. Leave out --winograd"),
+        (2, {"kernels": True}, "they are for a CPU. Leave out --kernels"),
+        (0, {"precision": "tf32"}, "from Ampere on"),
     ],
 )
 def test_impossible_pins(gpus, pins, message):

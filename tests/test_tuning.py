@@ -51,7 +51,7 @@ class Recorded:
         return {
             plan.precision,
             plan.layout,
-            *(name for name in ("winograd", "compile") if getattr(plan, name)),
+            *(name for name in ("kernels", "winograd", "compile") if getattr(plan, name)),
         }
 
     def time(self, plan, attempt=0):
@@ -97,9 +97,23 @@ def test_each_option_is_credited_with_its_own_gain_or_dropped_with_the_reason():
 
 
 def test_an_option_that_makes_way_for_a_better_one_is_not_listed():
-    plan, decisions = tuned(Recorded({"bf16": 1.3, "winograd": 2}), machine(2, bf16=True))
-    assert (plan.precision, plan.winograd) == ("fp32", True)
+    plan, decisions = tuned(Recorded({"bf16": 0.9, "winograd": 2}), machine(2, bf16=True))
+    assert (plan.precision, plan.kernels, plan.winograd) == ("fp32", False, True)
     assert [name for name in decisions if decisions[name].taken] == ["Winograd", "loading from the cache"]
+
+
+def test_winograd_must_win_a_trial_against_a_matrix_unit():
+    where, hurried = machine(2, bf16=True, amx=True), Recorded({"bf16": 5, "winograd": 2})
+    hurried.spent = 8.0
+    assert not tuned(hurried, where, steps=5)[0].winograd
+    assert tuned(Recorded({"bf16": 5, "winograd": 2}), where)[0].winograd
+
+
+@pytest.mark.parametrize(("wrong", "precision"), [((), "bf16"), (["bf16"], "tf32")])
+def test_tf32_is_for_a_model_that_fails_in_bf16(wrong, precision):
+    assert (
+        tuned(Recorded({"bf16": 4, "tf32": 2}, failing=wrong), machine(16, gpus=1))[0].precision == precision
+    )
 
 
 @pytest.mark.parametrize(("seen", "stays"), [(0.97, True), (0.7, False)])
@@ -193,7 +207,8 @@ def test_trials_leave_no_trace_and_are_made_only_once(colours, tmp_path):
     plan = plan_of("a")
     assert plan == plan_of("b")
     pins = f"--replicas {len(plan['seats'])} --threads {plan['threads']} --precision {plan['precision']}"
-    pins += f" --layout {plan['layout']} --{'' if plan['winograd'] else 'no-'}winograd"
+    pins += f" --layout {plan['layout']}"
+    pins += "".join(f" --{'' if plan[name] else 'no-'}{name}" for name in ("kernels", "winograd"))
     train(
         colours,
         "pinned",

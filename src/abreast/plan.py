@@ -58,12 +58,20 @@ class Pins(Habits):
         s.whole(0, 256), "N", "threads that read ahead for each replica", None
     )
     precision: str | None = setting(
-        s.one_of("bf16", "fp16", "fp32", "fp64"), "bf16|fp16|fp32|fp64", "arithmetic of a training step", None
+        s.one_of("bf16", "fp16", "tf32", "fp32", "fp64"),
+        "bf16|fp16|tf32|fp32|fp64",
+        "arithmetic of a training step",
+        None,
     )
     layout: str | None = setting(
         s.one_of("channels-last", "contiguous"), "channels-last|contiguous", "memory order", None
     )
-    winograd: bool | None = setting(s.switch, "", "3x3 convolutions in fewer multiplications, on a CPU", None)
+    kernels: bool | None = setting(
+        s.switch, "", "our own depthwise convolutions, batch norm, pooling and attention, on a CPU", None
+    )
+    winograd: bool | None = setting(
+        s.switch, "", "3x3 and 5x5 convolutions in less arithmetic, on a CPU", None
+    )
     compile: bool | None = setting(s.switch, "", "torch.compile the model", None)
     graphs: bool | None = setting(s.switch, "", "launch a step's kernels at once, as CUDA graphs", None)
     exchange: str | None = setting(
@@ -132,6 +140,7 @@ class Plan:
     # A replica's bound on freed memory that it keeps, and on features or images that it holds.
     spare_bytes: int
     exact: bool = False
+    kernels: bool = False
     winograd: bool = False
     compile: bool = False
     graphs: bool = False
@@ -180,7 +189,13 @@ class Plan:
     def plainest(self, precision: str) -> "Plan":
         """The same seats, with no option that touches the arithmetic."""
         return dataclasses.replace(
-            self, precision=precision, layout="contiguous", winograd=False, compile=False, graphs=False
+            self,
+            precision=precision,
+            layout="contiguous",
+            kernels=False,
+            winograd=False,
+            compile=False,
+            graphs=False,
         )
 
 

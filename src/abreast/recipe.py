@@ -10,7 +10,7 @@ from abreast.errors import InputError
 from abreast.selection import Selection
 from abreast.settings import Setting, setting
 from abreast.tf_settings import TF_OPTIMIZERS
-from abreast.viewing import Viewing, without_overruled
+from abreast.viewing import Size, Viewing, growing_sizes, without_overruled
 
 CODE_SETTINGS = ("model", "loss", "optimizer", "metrics", "transform", "data", "val")
 
@@ -29,7 +29,7 @@ class Recipe(Viewing):
 
     holdout: float = setting(s.below_one, "SHARE", "share held out where there is no validation split")
 
-    model: str = setting(s.text, "NAME", "a timm model, a detector, cifarnet, lenet, or file.py:function")
+    model: str = setting(s.text, "NAME", "a timm model, a detector, sprintnet, cifarnet, or file.py:function")
     backbone: str = setting(s.text, "NAME", "the timm model inside a detector", "")
     detector_options: str = setting(s.text, "NAME=N,...", "its anchors, thresholds and loss weights", "")
     pretrained: bool = setting(s.switch, "", "start from the model's published weights, where it has any")
@@ -59,9 +59,9 @@ class Recipe(Viewing):
     steps: int = setting(s.whole(1), "N", "length of the run, in steps")
 
     optimizer: str = setting(
-        s.own_or("sgd", "adamw", "rmsprop", *TF_OPTIMIZERS),
+        s.own_or("sgd", "adamw", "muon", "rmsprop", *TF_OPTIMIZERS),
         "NAME",
-        "sgd, adamw, rmsprop, TensorFlow's, as tf-adam, or file.py:function",
+        "sgd, adamw, muon, rmsprop, TensorFlow's, as tf-adam, or file.py:function",
     )
     lr: float = setting(s.positive, "RATE", "peak learning rate")
     momentum: float = setting(s.below_one, "M", "momentum, or AdamW's first beta", 0.9)
@@ -95,6 +95,8 @@ class Recipe(Viewing):
         mixed, boxes, own = self.mixup or self.cutmix, self.task == "detect", self.own_code
         conflicts = {
             "Mixup and cutmix need fresh images, not fixed views. Add --views 0.": mixed and self.views,
+            "--progressive needs fresh images, not fixed views. Add --views 0.": self.progressive
+            and self.views,
             "Mixup and cutmix are for --task classify.": mixed and self.task != "classify",
             "--target-weights is for --task regress.": self.target_weights and self.task != "regress",
             "--balance is for --task classify, on stored images.": self.balance != "none"
@@ -131,6 +133,15 @@ class Recipe(Viewing):
     def merit(self, metrics: dict[str, float]) -> float:
         """Higher is better."""
         return METRICS[self.task].get(self.metric, 1) * metrics[self.metric]
+
+    def size_at(self, step: int) -> Size:
+        sizes = growing_sizes(self.image_size) if self.progressive else [self.image_size]
+        return sizes[len(sizes) * step // self.steps]
+
+    @property
+    def needs_whole_weights(self) -> bool:
+        """Its optimizer cannot update a stretch of a weight alone."""
+        return self.optimizer == "muon" or "optimizer" in self.own_code
 
     @property
     def own_code(self) -> dict[str, str]:

@@ -136,10 +136,10 @@ three_positives = _repeated(positive, 3, ",", "three numbers above 0, one a chan
 
 def period(value: Any) -> str:
     """A number of steps, or a time. Either way as text, the time in seconds and ending in `s`."""
-    match = re.fullmatch(r"([1-9][0-9]{0,11})|([0-9]{1,6}(?:\.[0-9]{1,3})?) ?(s|m|min|h)", str(value))
+    match = re.fullmatch(r"([1-9][0-9]{0,11})|([0-9]{1,10}(?:\.[0-9]{1,3})?) ?(s|m|min|h)", str(value))
     if not match:
         raise ValueError("a number of steps, or a time such as 60s or 10m")
-    return match[1] or f"{float(match[2]) * 60 ** 'smh'.index(match[3][0]):g}s"
+    return match[1] or f"{float(match[2]) * 60 ** 'smh'.index(match[3][0]):.14g}s"
 
 
 def byte_size(value: Any) -> int:

@@ -32,6 +32,7 @@ class Viewing(TfSettings, Selection):
     mean: tuple[float, ...] = setting(s.three_numbers, "R,G,B", "subtracted from pixels scaled to 0-1")
     std: tuple[float, ...] = setting(s.three_positives, "R,G,B", "what pixels are then divided by")
     interpolation: str = setting(s.one_of("bilinear", "bicubic"), "bilinear|bicubic", "resizing filter")
+    progressive: bool = setting(s.switch, "", "train on smaller images for two thirds of the run", False)
     fit: str = setting(
         s.one_of("crop", *WHOLE_FITS, "keep"),
         "crop|squash|pad|keep",
@@ -78,6 +79,7 @@ class Viewing(TfSettings, Selection):
             "Boxes do not follow --turns, --rotate or --transform. For --task detect, leave those out.": (
                 boxes and (self.turns or self.rotate or self.transform)
             ),
+            "--progressive is not for --task detect.": self.progressive and boxes,
             "--fit pad keeps the whole frame. Leave out --centre.": self.fit == "pad" and self.centre < 1,
             f"--turns needs a square --image-size, not {height}x{width}. Try --flip and --vflip.": (
                 self.turns and height != width
@@ -111,6 +113,16 @@ class Viewing(TfSettings, Selection):
     def blank(self) -> list[int]:
         """The colour where there is no image. It is zero to the model, like its convolutions' padding."""
         return [min(255, max(0, round(255 * level))) for level in self.mean]
+
+
+def growing_sizes(size: Size) -> list[Size]:
+    """For each third of a progressive run. Sides stay multiples of a model's likely stride."""
+
+    def shrunk(side: int, share: float) -> int:
+        grain = 32 if side >= 128 else 8
+        return min(side, grain * max(1, round(side * share / grain)))
+
+    return [*((shrunk(size[0], share), shrunk(size[1], share)) for share in (0.5, 0.75)), size]
 
 
 def with_preset(choices: dict[str, Any]) -> dict[str, Any]:

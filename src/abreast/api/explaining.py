@@ -131,7 +131,7 @@ def _try(diagnosis: Diagnosis, miniatures: Miniatures, work: Draft, tell: Listen
 def _with_settings(run: Observed, work: Draft, settings: dict[str, Any]) -> tuple[Plan, Pins]:
     """The run's own plan, but for these."""
     was = run.plan
-    options = "precision", "layout", "winograd", "compile", "graphs", "resident"
+    options = "precision", "layout", "kernels", "winograd", "compile", "graphs", "resident"
     kept = {name: getattr(was, name) for name in options}
     kept |= {"replicas": was.replicas, "threads": None if "replicas" in settings else was.threads}
     kept |= {"exchange": None if was.exchange in ("none", "in-order") or was.frugal else was.exchange}

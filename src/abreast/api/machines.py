@@ -33,6 +33,7 @@ _COMMON_PINS = (
     "compile",
     "graphs",
     "layout",
+    "kernels",
     "winograd",
     "memory_limit",
     "recompute",

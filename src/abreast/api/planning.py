@@ -57,7 +57,11 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
         "eval_every": draft.recipe.patience,
         "replicas": pins.threads or pins.shard or pins.memory_limit,
         "threads": pins.replicas,
-        "exchange": pins.bf16_gradients or draft.devices.gpus or pins.shard or pins.memory_limit,
+        "exchange": pins.bf16_gradients
+        or draft.devices.gpus
+        or pins.shard
+        or pins.memory_limit
+        or draft.recipe.needs_whole_weights,
     }
     winners = {name: value for name, value in Memory(draft).winners().items() if not barred.get(name)}
     merged = pins.over(winners)

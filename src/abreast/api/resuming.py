@@ -125,7 +125,7 @@ def stored_pins(run: Run, pins: Pins) -> Pins:
         "renderer_memory",
     ]
     pins = pins.over({name: getattr(plan.pins, name) for name in names})
-    arithmetic = {"precision": plan.precision, "layout": plan.layout, "winograd": plan.winograd}
+    arithmetic = {"precision": plan.precision, "layout": plan.layout}
     return pins.over(arithmetic if pins.exact else {"precision": plan.pins.precision})
 
 

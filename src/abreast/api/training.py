@@ -76,8 +76,8 @@ def train(
 
         with Team(likely_replicas(pins, this_machine()), pins) as team:
             work, own_pins = draft(team, choices, pins, log, outputs=stored.outputs if stored else None), pins
-            if "optimizer" in work.recipe.own_code:
-                pins = _with_whole_weights(pins)
+            if work.recipe.needs_whole_weights:
+                pins = _with_whole_weights(pins, work.recipe.optimizer)
             manifest = Manifest.of(work.dataset, is_drawn=bool(work.recipe.frames))
             resuming.check_renderer(work, team.studio, bool(stored) and not accept_changed_data, log)
             if stored:
@@ -128,12 +128,10 @@ def resume(
     )
 
 
-def _with_whole_weights(pins: Pins) -> Pins:
-    """The user's own optimizer updates the model's parameters themselves."""
+def _with_whole_weights(pins: Pins, optimizer: str) -> Pins:
     if pins.shard or pins.exchange == "host":
-        raise InputError(
-            "An optimizer of your own needs whole weights. Leave out --shard and --exchange host."
-        )
+        name = "Muon" if optimizer == "muon" else "An optimizer of your own"
+        raise InputError(f"{name} needs whole weights. Leave out --shard and --exchange host.")
     return pins.over({"shard": False})
 
 

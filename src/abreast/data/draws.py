@@ -23,6 +23,7 @@ class Purpose(enum.IntEnum):
     TURN = 8
     DATASET = 9
     TRANSFORM = 10
+    MIRROR = 11
 
 
 def hashes(purpose: Purpose, *keys: ArrayLike) -> NDArray[np.uint64]:

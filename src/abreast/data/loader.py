@@ -125,8 +125,12 @@ class Loader:
 
     def draws(self, samples: Ints, views: Ints) -> Floats:
         recipe = self._recipe
-        count = slim_preprocessing.DRAWS if recipe.has_preprocessing else augment.DRAWS[recipe.augment]
-        return self._draws(Purpose.AUGMENT, count, samples, views)
+        if recipe.has_preprocessing:
+            return self._draws(Purpose.AUGMENT, slim_preprocessing.DRAWS, samples, views)
+        draws = self._draws(Purpose.AUGMENT, augment.DRAWS[recipe.augment], samples, views)
+        # An image is mirrored in every second epoch. By chance, half of all would come the same way twice.
+        draws[:, 0] = (uniforms(Purpose.MIRROR, recipe.seed, samples) + views % 2 / 2) % 1
+        return draws
 
     def turning_draws(self, samples: Ints, views: Ints) -> Floats:
         return self._draws(Purpose.TURN, turning.DRAWS, samples, views)

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from abreast.data.shapes import GRAIN
 from abreast.hardware import process
 from abreast.ledger import HostMark, Mark
-from abreast.models.winograd import use_winograd
 from abreast.plan import Plan
 from abreast.recipe import Recipe
+from abreast.viewing import Size
 
 _LOW_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _VALUES_IN_CACHE = 2**17
@@ -22,7 +23,6 @@ class Backend:
         self.dtype = torch.float64 if plan.precision == "fp64" else torch.float32  # of weights and scoring
         self.low_dtype = _LOW_PRECISIONS.get(plan.precision)
         self._layout = torch.channels_last if plan.layout == "channels-last" else torch.contiguous_format
-        self._winograd = plan.winograd
         mean, std = (
             torch.tensor(values, dtype=self.dtype, device=device) for values in (recipe.mean, recipe.std)
         )
@@ -43,7 +43,6 @@ class Backend:
         for parameter in model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=self._layout)
-        use_winograd(model, self._winograd)
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.low_dtype, enabled=self.low_dtype is not None)
@@ -53,6 +52,13 @@ class Backend:
         row = 3 * pixels.shape[2]
         values = self._scaled(pixels.reshape(-1, row), self._scale[:row], self._shift[:row])
         return values.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
+
+    def shrink(self, images: Tensor, size: Size) -> Tensor:
+        if images.shape[2:] == size:
+            return images
+        return F.interpolate(images, size, mode="bilinear", antialias=True).contiguous(
+            memory_format=self._layout
+        )
 
     def _scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         """In pieces that are still in the processor's cache for the second pass."""

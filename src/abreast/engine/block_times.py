@@ -44,7 +44,7 @@ def time_blocks(worker: Worker, blocks: Sequence[Sequence[str]], batch: Batch) -
             worker.group.pulse.enter("startup")
             marks.clear()
             going_back = False
-            with worker.backend.mixed_precision(), PortableDraws(worker.backend):
+            with worker.backend.mixed_precision(), worker.kernels, PortableDraws(worker.backend):
                 loss = worker.task.loss(worker.model, *on_device(worker, batch), 0)
             going_back = True
             reach(None)

@@ -36,7 +36,7 @@ class CudaBackend(Backend):
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = plan.searches_kernels
         # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = plan.precision == "tf32"
         if plan.memory_limit:  # so that cuDNN picks kernels whose working space fits
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, plan.memory_limit / total), device)

@@ -66,6 +66,7 @@ class Prover:
             warmup_steps=0,
             schedule="constant",
             rates="",
+            progressive=False,
         )
         watch = Stopwatch(worker.backend.mark, 0, group.pulse.enter)
         forward, inputs = worker.forward(), itertools.repeat(on_device(worker, self._batch(images)))
@@ -119,7 +120,7 @@ class Prover:
             return found
 
         def work(inputs: Tensor, targets: Tensor) -> None:
-            with worker.backend.mixed_precision(), draws:
+            with worker.backend.mixed_precision(), worker.kernels, draws:
                 if is_detector(worker.model):
                     dense = dense_outputs(worker.model, inputs)
                     outputs.append(dense.detach())

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from abreast.engine.randomness import PortableDraws
-
+# Gives those that the forward pass ran under, which the backward pass has left.
+Modes = Callable[[], tuple[contextlib.AbstractContextManager[Any], ...]]
 _Memento = tuple[Any, Any, list[tuple[nn.Module, str, Tensor]]]
 
 
-def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], draws: PortableDraws) -> None:
+def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], modes: Modes) -> None:
     """Only `forward` methods are replaced, so every weight keeps its name."""
     runs: dict[str, dict[str, int]] = {}
     for number, names in enumerate(blocks):
         if len(names) == 1:
             module = model.get_submodule(names[0])
-            module.forward = _recomputed(module.forward, [module], draws)
+            module.forward = _recomputed(module.forward, [module], modes)
             continue
         for parent, _, child in (name.rpartition(".") for name in names):
             runs.setdefault(parent, {})[child] = number
@@ -34,7 +34,7 @@ def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], draws: Portable
         for run, children in itertools.groupby(numbered, lambda child: child[0]):
             layers = [layer for _, layer in children]
             steps += (
-                layers if run is None else [_recomputed(functools.partial(_in_turn, layers), layers, draws)]
+                layers if run is None else [_recomputed(functools.partial(_in_turn, layers), layers, modes)]
             )
         sequence.forward = functools.partial(_in_turn, steps)
 
@@ -45,7 +45,7 @@ def _in_turn(steps: Sequence[Callable[..., Any]], value: Any) -> Any:
     return value
 
 
-def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], draws: PortableDraws) -> Any:
+def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], modes: Modes) -> Any:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return work(*args, **kwargs)
@@ -55,14 +55,14 @@ def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], draws: Po
             positional, named = tree_unflatten(leaves, shape)
             return work(*positional, **named)
 
-        contexts = contextlib.nullcontext(), _as_it_was(_memento(layers), draws)
+        contexts = contextlib.nullcontext(), _as_it_was(_memento(layers), modes)
         return checkpoint(from_leaves, *leaves, use_reentrant=False, context_fn=lambda: contexts)
 
     return forward
 
 
 @contextlib.contextmanager
-def _as_it_was(then: _Memento, draws: PortableDraws) -> Iterator[None]:
+def _as_it_was(then: _Memento, modes: Modes) -> Iterator[None]:
     """The second pass draws what the first did, and running statistics move only once.
 
     torch sees to its own generators.
@@ -70,7 +70,9 @@ def _as_it_was(then: _Memento, draws: PortableDraws) -> Iterator[None]:
     now = random.getstate(), np.random.get_state(), [(m, name, getattr(m, name)) for m, name, _ in then[2]]
     _go_to(then)
     try:
-        with draws:
+        with contextlib.ExitStack() as stack:
+            for mode in modes():
+                stack.enter_context(mode)
             yield
     finally:
         _go_to(now)

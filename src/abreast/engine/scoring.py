@@ -100,14 +100,17 @@ def head_inputs(worker: Worker, loader: Loader) -> Iterator[_Chunk]:
     for batch in staged(worker, loader.plain, (rows[n * size : (n + 1) * size] for n in mine)):
         if len(batch.rows):
             inputs, targets = on_device(worker, batch)
-            yield worker.backbone(inputs) if worker.backbone else inputs, targets, batch.rows
+            with worker.kernels:
+                inputs = worker.backbone(inputs) if worker.backbone else inputs
+            yield inputs, targets, batch.rows
 
 
 def outputs_of(worker: Worker, chunks: Iterable[_Chunk]) -> Iterator[tuple[Any, _Chunk]]:
     with evaluating(worker.model), torch.no_grad():
         for chunk in chunks:
             worker.group.pulse.enter("eval")
-            outputs = worker.head(chunk[0])
+            with worker.kernels:
+                outputs = worker.head(chunk[0])
             yield outputs if worker.recipe.task == "detect" else main_output(outputs), chunk
 
 

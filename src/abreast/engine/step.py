@@ -113,12 +113,14 @@ class Stepper:
 
         def add(inputs: Tensor, targets: Tensor) -> None:
             self._sums.begin_slice()
-            with worker.backend.mixed_precision(), self._draws:
+            with worker.backend.mixed_precision(), worker.kernels, self._draws:
                 loss = worker.task.loss(forward, inputs, targets, seed)
             (loss * (self._scale * weight if self._scales else weight)).backward()
             self._sums.end_slice(loss, weight, statistics_weight)
 
         with self._watch.account("slices"):
+            if recipe.progressive:
+                inputs = worker.backend.shrink(inputs, recipe.size_at(step))
             seed_everything(worker.backend, seed)
             self._launcher.launch(statistics_weight, add, inputs, targets)
 

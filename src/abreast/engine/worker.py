@@ -1,5 +1,6 @@
 """One replica, ready to work: its device, its peers, its way to the data and its copy of the model."""
 
+import contextlib
 import dataclasses
 import itertools
 from pathlib import Path
@@ -11,6 +12,7 @@ from abreast.data.live.loader import LiveLoader
 from abreast.data.live.supply import Supply
 from abreast.data.loader import Loader
 from abreast.engine.backend import Backend
+from abreast.engine.compiling import compiled
 from abreast.engine.cuda import CudaBackend
 from abreast.engine.group import Group
 from abreast.engine.holding import Holding
@@ -20,12 +22,14 @@ from abreast.engine.randomness import PortableDraws, seed_everything
 from abreast.engine.recompute import recompute
 from abreast.events import Listener
 from abreast.hardware.process import keep_freed_memory, pin_to, return_freed_memory
+from abreast.kernels.substitutes import Substitutes
 from abreast.models.backbone import Backbone, split_off_backbone
 from abreast.models.carrying import Carrier
 from abreast.models.catalogue import build
 from abreast.models.describe import example_images
 from abreast.models.facts import ModelSpec
 from abreast.models.freeze import evaluating, freeze
+from abreast.models.sprintnet import SprintNet
 from abreast.models.start import AVERAGE, check_state, load_start
 from abreast.models.weights import load_weights
 from abreast.optim.optimizers import OPTIMIZERS
@@ -33,6 +37,8 @@ from abreast.plan import Plan
 from abreast.runs.folder import run_with
 from abreast.tasks.table import TASKS
 from abreast.tasks.task import Forward
+
+WHITENED_BY = 256  # images
 
 
 def take_seat(plan: Plan, rank: int) -> torch.device:
@@ -80,7 +86,7 @@ class Worker:
         self.head = backbone.head_of(self.model) if backbone else self.model
         if backbone:
             self.backend.place(backbone)
-        recompute(self.model, self.plan.recomputed, PortableDraws(self.backend))
+        recompute(self.model, self.plan.recomputed, lambda: (self.kernels, PortableDraws(self.backend)))
         self.holding = self._shard() if self.plan.sharded else Holding(self.model, group)
 
     def follow(self, plan: Plan, group: Group) -> None:
@@ -105,10 +111,8 @@ class Worker:
         module, low = self.backbone or self.model, self.backend.low_dtype
         if self.backbone and low:
             module = self.backbone.lowered(low)
-        if not self.plan.compile:
-            return module
-        # Left alone, the compiler would draw other random numbers than the plain model.
-        return torch.compile(module, dynamic=False, options={"fallback_random": True})
+        is_constant = bool(self.backbone) and not self.plan.on_gpus
+        return compiled(module, is_constant=is_constant) if self.plan.compile else module
 
     def forward(self) -> Forward:
         heavy = self.heavy_part()
@@ -117,6 +121,9 @@ class Worker:
     def _sit(self, plan: Plan, group: Group) -> None:
         self.plan, self.group = plan, group
         self.backend = backend_kind(plan)(take_seat(plan, group.rank), plan, self.recipe)
+        self.kernels: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if plan.kernels or plan.winograd:
+            self.kernels = Substitutes(kernels=plan.kernels, winograd=plan.winograd, tell=self.tell)
 
     def _shard(self) -> Holding:
         from abreast.engine.sharding import Shards  # which takes a second
@@ -136,6 +143,10 @@ class Worker:
             earlier = run_with(Path(recipe.init)) if len(self.dataset.train.array) else None
             carrier = Carrier(model, spec, earlier.outputs, self.dataset.outputs) if earlier else None
             load_start(model, recipe, self.tell, carrier)
+        elif starts and isinstance(model, SprintNet):
+            images = min(WHITENED_BY, len(self.dataset.train.array))
+            pixels = self.loader.augmented(*self.loader.pick(0, images)).pixels
+            model.whiten(self.backend.normalise(pixels.to(self.backend.device)))
         if work.weights and self.group.rank == work.source:
             load_weights(model, work.weights)
         self.group.broadcast(itertools.chain(model.parameters(), model.buffers()), work.source)

@@ -13,6 +13,7 @@ import platformdirs
 from abreast.errors import InputError
 
 PURPOSES = {
+    "kernels": "our C++ kernels, built for this processor",
     "images": "decoded images",
     "spools": "unpacked archives and tables",
     "downloads": "data sets that were fetched by name",

@@ -10,6 +10,7 @@ import psutil
 
 from abreast.hardware import cgroups
 from abreast.hardware.cards import Card
+from abreast.hardware.compiler import compiler
 
 APPLE_SILICON = "Apple silicon"
 
@@ -36,6 +37,8 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     processor: str = ""
     bf16: bool = False  # the processor has instructions for it; emulated, it is far slower than fp32
+    amx: bool = False  # Intel's matrix unit, which multiplies bf16 many times as fast as vectors do
+    compiler: bool = False  # that can build our kernels
 
     @property
     def usable_cores(self) -> int:
@@ -57,6 +60,8 @@ def this_machine(root: Path = Path("/")) -> Machine:
         min(installed, cgroups.memory_limit(root) or installed),
         processor=name[1] if name else _kind_of_processor(),
         bf16=bool(re.search(r"\b(avx512_|amx_)?bf16\b", cpuinfo)),
+        amx="amx_bf16" in cpuinfo,
+        compiler=bool(compiler()),
     )
 
 

@@ -28,6 +28,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.model = copy.deepcopy(model).requires_grad_(False).eval()
         self.classifier_name = classifier_name
+        self._lowered: dict[object, Backbone] = {}
         self._tap = _Tap(self.model.get_submodule(classifier_name))
         self.model.set_submodule(classifier_name, self._tap)
         self.example_features: Tensor = self(example)
@@ -41,12 +42,19 @@ class Backbone(nn.Module):
         return nn.Sequential(model.get_submodule(self.classifier_name), nn.Flatten())
 
     def lowered(self, dtype: torch.dtype) -> "Backbone":
-        """A copy for mixed precision, which would otherwise convert these weights on every call."""
-        lowered = copy.deepcopy(self)
-        for module in lowered.modules():
-            if type(module) in (nn.Conv2d, nn.Linear):
-                module.to(dtype)
-        return lowered
+        """A copy for mixed precision, which would otherwise convert these weights on every call.
+
+        It is kept while the weights lie as they do, or the compiler would start again on a new one.
+        """
+        form = dtype, *((weight.device, weight.stride()) for weight in self.parameters())
+        if form not in self._lowered:
+            self._lowered.clear()
+            lowered = copy.deepcopy(self)
+            for module in lowered.modules():
+                if type(module) in (nn.Conv2d, nn.Linear):
+                    module.to(dtype)
+            self._lowered[form] = lowered
+        return self._lowered[form]
 
 
 @torch.no_grad()

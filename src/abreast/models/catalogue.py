@@ -11,6 +11,7 @@ from abreast.models.facts import DETECTORS, TORCHVISION_DETECTORS, ModelSpec
 from abreast.models.from_timm import Built, build_timm
 from abreast.models.slim.table import SLIM_MODELS
 from abreast.models.small import CifarNet, LeNet, SmallNet
+from abreast.models.sprintnet import SprintNet
 from abreast.recipe import Choices
 from abreast.viewing import Size
 
@@ -21,6 +22,7 @@ BUILT_IN: dict[str, tuple[Callable[[int, Size], nn.Module], Choices]] = {
     "cifarnet": (CifarNet, _SMALL_IMAGES),
     "lenet": (LeNet, _DIGITS),
     "smallnet": (SmallNet, _SMALL_IMAGES),
+    "sprintnet": (SprintNet, _SMALL_IMAGES | {"optimizer": "muon", "label_smoothing": 0.2}),
 } | SLIM_MODELS
 
 

@@ -8,14 +8,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.data.user_code import blame
 from abreast.errors import InputError
+from abreast.kernels.winograd import suits_kernels
 from abreast.models.answer import main_output
 from abreast.models.blocks import anatomy_of
 from abreast.models.catalogue import build
 from abreast.models.census import Census
 from abreast.models.facts import ModelFacts, ModelSpec
 from abreast.models.freeze import freeze
-from abreast.models.winograd import suits_winograd
-from abreast.viewing import Size
+from abreast.viewing import Size, growing_sizes
 
 DEFAULT_SIZE = (224, 224)
 TRIED_SIDE = 192
@@ -72,6 +72,8 @@ def describe(spec: ModelSpec) -> ModelFacts:
             f"{'numbers' if spec.task == 'regress' else 'scores'} of shape (2, {spec.outputs}), but it "
             f"returns {shape}."
         )
+    if spec.progressive and not detects:
+        _check_growth(model, spec, size)
     weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}
     return ModelFacts(
         customs=customs | {"image_size": size},
@@ -84,9 +86,26 @@ def describe(spec: ModelSpec) -> ModelFacts:
         operations=round(census.operations),
         detects=detects,
         takes_channels_last=_takes_channels_last(model, example, *arguments),
-        suits_winograd=any(map(suits_winograd, model.modules())),
+        suits_winograd=any(
+            isinstance(module, nn.Conv2d)
+            and module.groups == 1
+            and suits_kernels(module.weight, module.stride)
+            for module in model.modules()
+        ),
         anatomy=anatomy_of(model, census),
     )
+
+
+def _check_growth(model: nn.Module, spec: ModelSpec, size: Size) -> None:
+    for height, width in growing_sizes(size)[:-1]:
+        try:
+            with torch.no_grad():
+                model(example_images((height, width)))
+        except Exception:
+            raise InputError(
+                f"{spec.name} fails on images of {height}x{width}, so they cannot grow. "
+                "Leave out --progressive."
+            ) from None
 
 
 def _takes_channels_last(model: nn.Module, example: Tensor, *arguments: object) -> bool:

@@ -26,6 +26,7 @@ class ModelSpec:
     trainable: tuple[str, ...] = ()
     frozen_layers_run: bool = False
     freeze_norm: bool = False
+    progressive: bool = False
 
     @classmethod
     def of(cls, choices: Choices, outputs: int) -> "ModelSpec":

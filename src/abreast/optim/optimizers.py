@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
+from abreast.optim.muon import is_matrix, move_matrices
 from abreast.optim.rule import Group, Rule
 from abreast.optim.tensorflow import TF_RULES
 from abreast.recipe import Recipe
@@ -44,6 +45,12 @@ def _adamw(group: Group, rate: float, skip: Tensor | None) -> None:
     )  # fmt: skip
 
 
+def _muon(group: Group, rate: float, skip: Tensor | None) -> None:
+    matrices = [*map(is_matrix, group.weights)]
+    move_matrices(group.only(matrices), rate, skip)
+    _adamw(group.only([not matrix for matrix in matrices]), rate, skip)
+
+
 def _rmsprop(group: Group, rate: float, skip: Tensor | None) -> None:
     squares, velocities = group.slots
     if not skip:  # it has no fused kernel, so here the host waits for the flag
@@ -56,6 +63,7 @@ def _rmsprop(group: Group, rate: float, skip: Tensor | None) -> None:
 OPTIMIZERS = {
     "sgd": Rule(_sgd, ("momentum_buffer",), is_fused=True),
     "adamw": Rule(_adamw, ("exp_avg", "exp_avg_sq"), is_fused=True),
+    "muon": Rule(_muon, ("exp_avg", "exp_avg_sq"), is_fused=True),
     "rmsprop": Rule(_rmsprop, ("square_avg", "momentum_buffer")),
 } | TF_RULES
 

@@ -1,6 +1,7 @@
 """What an update rule is given, and what it keeps."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,13 @@ class Group(NamedTuple):
     counts: list[Tensor]  # of updates
     recipe: Recipe
     weight_decay: float
+
+    def only(self, chosen: Sequence[bool]) -> "Group":
+        weights, gradients, counts, *slots = (
+            [*itertools.compress(tensors, chosen)]
+            for tensors in (self.weights, self.gradients, self.counts, *self.slots)
+        )
+        return self._replace(weights=weights, gradients=gradients, counts=counts, slots=slots)
 
 
 class Rule(NamedTuple):

@@ -16,7 +16,7 @@ IDLE_REPLICA_BYTES = 2**29  # Python with torch
 MOST_REPLICAS_ADVISED = 64
 LEAST_SPARED = 0.001  # of the activations. A lone batch norm spares only its statistics
 # These keep a second copy of something, or take the model for one piece.
-_NEED_ROOM = ("compile", "graphs", "winograd")
+_NEED_ROOM = ("compile", "graphs", "kernels", "winograd")
 
 
 def room_of(plan: Plan, pins: Pins, draft: Draft) -> int:
@@ -90,7 +90,7 @@ def _settled(plan: Plan, pins: Pins, draft: Draft, room: int) -> Plan:
     # In shared memory each replica also maps a part of every other's gradients.
     exchange = "all-reduce" if plan.exchange == "shared-memory" and not pins.exchange else plan.exchange
     return dataclasses.replace(
-        plan, exchange=exchange, winograd=plan.winograd and bool(pins.winograd or pins.exact)
+        plan, exchange=exchange, kernels=bool(pins.kernels), winograd=bool(pins.winograd)
     )
 
 

@@ -35,20 +35,16 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
         threads = 1 if pins.exact else cores_each
         # On a single core, a thread could only take turns with the training that it feeds.
         loader_threads = 0 if cores_each == 1 else max(1, cores_each // 4)
-    precision = pins.precision or (
-        "fp32" if pins.exact or pins.winograd else quick_precision(machine, devices)
-    )
+    precision = pins.precision or ("fp32" if pins.exact else quick_precision(machine, devices))
     # On MPS, batch norm's backward pass fails in channels-last memory in many of torch's releases.
     takes_channels_last = model.takes_channels_last and devices.kind != "mps"
     layout = pins.layout or ("channels-last" if takes_channels_last else "contiguous")
-    can_winograd = (
-        not (devices.gpus or pins.compile) and precision in ("fp32", "fp64") and layout == "channels-last"
+    obstacle = against_kernels(
+        dataclasses.replace(pins, layout=layout, precision=precision), machine, devices
     )
-    if pins.winograd and not can_winograd:
-        raise InputError(
-            "--winograd needs --devices cpu, --precision fp32, --layout channels-last and no --compile."
-        )
-    winograd = can_winograd and model.suits_winograd and not pins.exact
+    if obstacle and (pinned := "kernels" if pins.kernels else "winograd" if pins.winograd else ""):
+        raise InputError(f"Our own kernels cannot be used: {obstacle}. Leave out --{pinned}.")
+    winograd = not obstacle and model.suits_winograd and not (machine.amx and precision == "bf16")
     return Plan(
         seats=seats,
         threads=pins.threads or threads,
@@ -58,6 +54,7 @@ def choose_plan(pins: Pins, machine: Machine, devices: Devices, model: ModelFact
         exchange=choose_exchange(pins, bool(devices.gpus), replicas),
         spare_bytes=min(devices.memory, machine.memory // replicas) // 4,
         exact=bool(pins.exact),
+        kernels=not obstacle if pins.kernels is None else pins.kernels,
         winograd=winograd if pins.winograd is None else pins.winograd,
         compile=bool(pins.compile),
         graphs=bool(pins.graphs),
@@ -118,6 +115,21 @@ def with_kernel_search(plan: Plan, draft: Draft) -> Plan:
     return dataclasses.replace(plan, searches_kernels=searches)
 
 
+def against_kernels(pins: Pins, machine: Machine, devices: Devices) -> str:
+    reasons = {
+        "they are for a CPU": devices.gpus,
+        "--exact uses only torch's": pins.exact,
+        "they need channels-last memory": pins.layout == "contiguous",
+        "they are not for fp16": pins.precision == "fp16",
+        "they need Linux and g++": not machine.compiler,
+    }
+    return next(filter(reasons.get, reasons), "")
+
+
+def has_tf32(devices: Devices) -> bool:
+    return devices.kind == "cuda" and all(gpu.capability >= (8, 0) for gpu in devices.gpus)
+
+
 def against_graphs(draft: Draft) -> str:
     """Why its steps cannot be recorded as CUDA graphs, as far as is known without trying."""
     if not draft.devices.gpus:
@@ -157,6 +169,8 @@ def _check(pins: Pins, devices: Devices, model: ModelFacts) -> None:
     for message, conflicting in conflicts.items():
         if pins.exact and conflicting:
             raise InputError(message)
+    if pins.precision == "tf32" and not has_tf32(devices):
+        raise InputError("--precision tf32 needs NVIDIA GPUs from Ampere on. Try fp32.")
     if pins.compile and model.detects:
         raise InputError(
             "A detector's shapes change with every image, so it is not compiled. Leave out --compile."

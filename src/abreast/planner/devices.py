@@ -13,7 +13,7 @@ from abreast.settings import flag
 # Each replica holds a model, an optimizer and a Python of its own, so many cores work in groups.
 MOST_CPU_REPLICAS = 16
 CONTEXT_BYTES = 2**30  # that CUDA and its libraries take before any tensor
-_NOT_ON_MPS = ("exact", "compile", "graphs", "winograd", "resident", "shard")
+_NOT_ON_MPS = ("exact", "compile", "graphs", "kernels", "winograd", "resident", "shard")
 
 
 @dataclass(frozen=True)

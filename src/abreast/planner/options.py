@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from abreast.plan import Decision, Pins, Plan
-from abreast.planner.choose import against_graphs, choose_plan, quick_precision, reseated
+from abreast.planner.choose import (
+    against_graphs,
+    against_kernels,
+    choose_plan,
+    has_tf32,
+    quick_precision,
+    reseated,
+)
 from abreast.planner.draft import Draft
 
 COMPILER_SECONDS = 60.0  # a guess, made before there is any measurement
@@ -38,17 +45,22 @@ def _usual(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
     names = {
         ruled.precision: ruled.precision != plan.precision,
         "channels-last": ruled.layout != plan.layout,
+        "own kernels": ruled.kernels != plan.kernels,
         "Winograd": ruled.winograd != plan.winograd,
     }
     if together := [name for name, differs in names.items() if differs]:
         usual = dataclasses.replace(
-            plan, precision=ruled.precision, layout=ruled.layout, winograd=ruled.winograd
+            plan,
+            precision=ruled.precision,
+            layout=ruled.layout,
+            kernels=ruled.kernels,
+            winograd=ruled.winograd,
         )
-        yield Candidate(" with ".join(together), usual, least_gain=1.0, provisional=True, always=True)
+        yield Candidate(" + ".join(together), usual, least_gain=1.0, provisional=True, always=True)
 
 
 def _precision(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
-    if pins.precision or pins.winograd:
+    if pins.precision:
         return
     low = quick_precision(draft.machine, draft.devices)
     if low == "fp32":
@@ -58,18 +70,31 @@ def _precision(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Dec
         yield Candidate(low, dataclasses.replace(plan, precision="fp32" if has else low), 1.1, removes=has)
 
 
+def _tf32(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
+    """For a model that bf16 does not suit: it keeps three bits more."""
+    if plan.precision == "fp32" and not pins.precision and has_tf32(draft.devices):
+        yield Candidate("tf32", dataclasses.replace(plan, precision="tf32"), 1.1)
+
+
+def _kernels(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
+    if pins.kernels is not None or plan.on_gpus or not draft.model.takes_channels_last:
+        return
+    if reason := against_kernels(pins, draft.machine, draft.devices):
+        yield Decision("own kernels", False, reason=reason)
+    else:
+        other = dataclasses.replace(plan, kernels=not plan.kernels, layout="channels-last")
+        yield Candidate("own kernels", other, removes=plan.kernels)
+
+
 def _winograd(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
-    in_fp32 = dataclasses.replace(pins, precision=pins.precision or "fp32")
-    ruled = choose_plan(in_fp32, draft.machine, draft.devices, draft.model, 1)
-    if pins.winograd is None and ruled.winograd:
-        other = dataclasses.replace(
-            plan, winograd=not plan.winograd, layout=ruled.layout, precision=ruled.precision
-        )
+    suits = draft.model.suits_winograd and draft.model.takes_channels_last
+    if pins.winograd is None and suits and not against_kernels(pins, draft.machine, draft.devices):
+        other = dataclasses.replace(plan, winograd=not plan.winograd, layout="channels-last")
         yield Candidate("Winograd", other, removes=plan.winograd)
 
 
 def _layout(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decision]:
-    if pins.layout or plan.winograd:
+    if pins.layout or plan.kernels or plan.winograd:
         return
     if draft.model.takes_channels_last:
         has = plan.layout == "channels-last"
@@ -105,7 +130,7 @@ def _fewer_threads(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
 
 
 def _exchange(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
-    if pins.exchange or pins.bf16_gradients or plan.replicas == 1 or "optimizer" in draft.recipe.own_code:
+    if pins.exchange or pins.bf16_gradients or plan.replicas == 1 or draft.recipe.needs_whole_weights:
         return
     host = reseated(plan, dataclasses.replace(pins, replicas=plan.replicas, exchange="host"), draft)
     host = host if plan.on_gpus else dataclasses.replace(host, threads=plan.threads)
@@ -128,9 +153,8 @@ def _graphs(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate | Decisi
 
 
 def _compile(plan: Plan, pins: Pins, draft: Draft) -> Iterator[Candidate]:
-    if pins.compile is None and not (pins.winograd or draft.model.detects):
-        compiled = dataclasses.replace(plan, compile=True, winograd=False)
-        yield Candidate("compiling", compiled, extra_seconds=COMPILER_SECONDS)
+    if pins.compile is None and not draft.model.detects:
+        yield Candidate("compiling", dataclasses.replace(plan, compile=True), extra_seconds=COMPILER_SECONDS)
 
 
 OPTIONS: tuple[Option, ...] = (
@@ -138,7 +162,9 @@ OPTIONS: tuple[Option, ...] = (
     _usual,
     _graphs,
     _precision,
+    _tf32,
     _winograd,
+    _kernels,
     _layout,
     _fewer_replicas,
     _fewer_threads,

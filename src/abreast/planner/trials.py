@@ -180,7 +180,7 @@ class LiveTrials:
 def _name(plan: Plan) -> str:
     """The parts of a plan that a trial depends on."""
     devices = ",".join(seat.device for seat in plan.seats)
-    switches = "winograd", "compile", "graphs", "bf16_gradients", "frugal"
+    switches = "kernels", "winograd", "compile", "graphs", "bf16_gradients", "frugal"
     flags = [name for name in switches if getattr(plan, name)]
     flags += [f"recomputing {zlib.crc32(ascii(plan.recomputed).encode()):x}"] * bool(plan.recomputed)
     return "/".join([devices, str(plan.threads), plan.precision, plan.layout, plan.exchange, *flags])

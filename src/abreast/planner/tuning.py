@@ -28,9 +28,13 @@ WORST_LOW_PRECISION_ERROR = 0.5  # in outputs; past it the hardware or the model
 
 def plainest(ruled: Plan, pins: Pins) -> Plan:
     """Where tuning starts: all devices, and of the options that touch the numbers only the pinned."""
-    layout = ruled.layout if pins.layout or pins.winograd else "contiguous"
+    layout = ruled.layout if pins.layout or pins.kernels or pins.winograd else "contiguous"
     return dataclasses.replace(
-        ruled, precision=pins.precision or "fp32", layout=layout, winograd=bool(pins.winograd)
+        ruled,
+        precision=pins.precision or "fp32",
+        layout=layout,
+        kernels=bool(pins.kernels),
+        winograd=bool(pins.winograd),
     )
 
 
@@ -69,7 +73,8 @@ class Tuner:
         self.decisions = [
             earlier
             for earlier in self.decisions
-            if earlier.option not in void and not (earlier.taken and lost & set(earlier.option.split()))
+            if earlier.option not in void
+            and not (earlier.taken and any(name in earlier.option for name in lost))
         ]
         self.decisions.append(decision)
 
@@ -188,7 +193,12 @@ class Tuner:
 
 def _arithmetic(plan: Plan) -> set[str]:
     """The options that touch its numbers, by name."""
-    switches = {"Winograd": plan.winograd, "compiling": plan.compile, "graphs": plan.graphs}
+    switches = {
+        "own kernels": plan.kernels,
+        "Winograd": plan.winograd,
+        "compiling": plan.compile,
+        "graphs": plan.graphs,
+    }
     return {plan.precision, plan.layout, *(name for name, on in switches.items() if on)}
 
 

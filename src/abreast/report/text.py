@@ -171,6 +171,7 @@ def plan_text(plan: Plan) -> str:
         where = f"on {plan.machines} machines"
     parts = {
         f"{count(plan.replicas, 'replica')} {where}, {plan.precision}, {plan.layout}": True,
+        "own kernels": plan.kernels,
         "Winograd": plan.winograd,
         "compiled": plan.compile,
         "CUDA graphs": plan.graphs,

@@ -25,7 +25,18 @@ _FOR_FEW_PHOTOS: Choices = {
     "image_size": (224, 224),
     "freeze": "backbone",
 }
-_ABOUT_THE_MODEL = {"pretrained", "freeze", "trainable", "init", "image_size", "mixup", "cutmix"}
+_ABOUT_THE_MODEL = {
+    "pretrained",
+    "freeze",
+    "trainable",
+    "init",
+    "image_size",
+    "mixup",
+    "cutmix",
+    "progressive",
+}
+# From so many small images, a net made for them learns as much from scratch as a pretrained one, and sooner.
+MANY_SMALL_IMAGES = 20_000
 
 _IMAGENET_PREPROCESSING: Choices = {
     "mean": (0.485, 0.456, 0.406),
@@ -37,7 +48,12 @@ _IMAGENET_PREPROCESSING: Choices = {
 }
 
 # optimizer -> rate at a batch of 32 for a new head, for pretrained layers, and from scratch
-_RATES = {"adamw": (3e-3, 5e-4, 1e-3), "sgd": (0.05, 0.01, 0.0125), "rmsprop": (3e-4, 5e-5, 1e-4)}
+_RATES = {
+    "adamw": (3e-3, 5e-4, 1e-3),
+    "muon": (3e-3, 5e-4, 2.5e-3),
+    "sgd": (0.05, 0.01, 0.0125),
+    "rmsprop": (3e-4, 5e-5, 1e-4),
+}
 
 _OF_TASKS: dict[str, Choices] = {
     "classify": {},
@@ -69,10 +85,14 @@ def with_model(choices: Choices, data: DataFacts) -> Choices:
         return choices | {"model": DETECTORS[0], "backbone": model} if is_backbone else choices
     if "model" in choices:
         return choices
+    has_labels = choices.get("task") in ("classify", "tag") and not data.opening
     if data.typical_side <= SMALL_SIDE:
+        wants_weights = any(map(choices.get, ("pretrained", "freeze", "trainable", "init")))
+        if has_labels and data.train_images >= MANY_SMALL_IMAGES and not wants_weights:
+            side = 32 if data.typical_side <= 40 else SMALL_SIDE
+            return {"model": "sprintnet", "image_size": (side, side)} | choices
         # At 224 pixels it would spend twelve times as long on detail that the images do not have.
         return {"model": "resnet18", "image_size": (SMALL_SIDE, SMALL_SIDE), "centre": 1.0} | choices
-    has_labels = choices.get("task") in ("classify", "tag") and not data.opening
     if has_labels and data.train_images < FEW_PHOTOS and not choices.keys() & _ABOUT_THE_MODEL:
         return _FOR_FEW_PHOTOS | choices
     return {"model": "resnet18"} | choices
@@ -99,12 +119,16 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
 
     c.setdefault("augment", "shift" if small else "crop")
     c.setdefault("min_crop", 0.35)
-    fresh = c.get("mixup") or c.get("cutmix") or data.opening
+    fresh = c.get("mixup") or c.get("cutmix") or c.get("progressive") or data.opening
     c.setdefault("views", (2 if views_differ(c) else 1) if head_only and not fresh else 0)
-    c.setdefault("batch_size", max(_batch_size(task, data.train_images, small), c.get("slice_size", 1)))
+    is_muon = c.get("optimizer") == "muon"  # whose steps are dear, and each get further
+    batch_size = _batch_size(task, data.train_images, small) * (
+        4 if is_muon and data.train_images >= MANY_SMALL_IMAGES else 1
+    )
+    c.setdefault("batch_size", max(batch_size, c.get("slice_size", 1)))
     if task == "detect":  # statistics of a few large images are too noisy to normalise by
         c.setdefault("freeze_norm", is_trained and c.get("slice_size", 1) < LEAST_FOR_BATCH_NORM)
-    _set_length(c, data, 20 if head_only and c["views"] else 6 if is_trained else 30)
+    _set_length(c, data, 20 if head_only and c["views"] else 6 if is_trained else 8 if is_muon else 30)
 
     if is_reference(c.setdefault("optimizer", "adamw")):
         return {"lr": 1.0, "weight_decay": 0.0} | c  # it has its own rates, and `lr` multiplies them
@@ -113,7 +137,11 @@ def with_defaults(choices: Choices, data: DataFacts, model: ModelFacts) -> Choic
     if is_trained and not (head_only or task == "detect"):
         rate *= 2 if model.live_norm else 1 / 5  # transformers and their kin soon lose their pretraining
     c.setdefault("lr", float(f"{rate:.2g}"))
-    c.setdefault("weight_decay", 0.05 if c["optimizer"] == "adamw" else 5e-4)
+    if is_muon:
+        c.setdefault("momentum", 0.8)
+        if not is_trained:  # so that the weights forget at the pace of a quarter of the run
+            c.setdefault("weight_decay", float(f"{min(1, 4 / (c['lr'] * c['steps'])):.2g}"))
+    c.setdefault("weight_decay", 0.05 if c["optimizer"] in ("adamw", "muon") else 5e-4)
     return c
 
 

@@ -1,0 +1,86 @@
+// The processor's widest vectors, and ways between them and a tensor's memory.
+//
+// Each kernel is built for one dtype (-DSTORED) and this processor. Images are channels-last, and a vector
+// holds neighbouring channels of one pixel. No result depends on the number of threads.
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32;
+#else
+constexpr int VECTOR_BYTES = 16;
+#endif
+
+enum class bfloat16 : uint16_t {};
+using Int = int64_t;
+using Stored = STORED;  // in memory
+using Real = REAL;      // in arithmetic
+
+constexpr Int LANES = VECTOR_BYTES / sizeof(Real);
+typedef Real Vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
+
+enum Status { DONE, OUT_OF_MEMORY };
+
+constexpr Int least(Int a, Int b) { return a < b ? a : b; }
+constexpr Int most(Int a, Int b) { return a > b ? a : b; }
+constexpr Int pieces(Int whole, Int piece) { return (whole + piece - 1) / piece; }
+
+// The first channel of a vector. The last vector overlaps the one before it, rather than being short.
+constexpr Int channel_of(Int vector, Int channels) { return least(vector * LANES, channels - LANES); }
+
+// The processor foresees only a few straight runs through memory. Any address may be asked for.
+INLINE void want_soon(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE Vec load(const Real* from) {
+    Vec values;
+    __builtin_memcpy(&values, from, sizeof values);
+    return values;
+}
+
+INLINE void store(Real* to, Vec values) { __builtin_memcpy(to, &values, sizeof values); }
+
+#if IS_BF16 && defined(__AVX512BF16__)
+#include <immintrin.h>
+
+INLINE Vec load(const bfloat16* from) {
+    return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);
+}
+
+INLINE void store(bfloat16* to, Vec values) {
+    _mm256_storeu_si256((__m256i*)to, (__m256i)_mm512_cvtneps_pbh((__m512)values));
+}
+#elif IS_BF16
+typedef uint32_t Bits __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t HalfBits __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+INLINE Vec load(const bfloat16* from) {
+    HalfBits halves;
+    __builtin_memcpy(&halves, from, sizeof halves);
+    return (Vec)(__builtin_convertvector(halves, Bits) << 16);
+}
+
+INLINE void store(bfloat16* to, Vec values) {
+    Bits bits = (Bits)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16, nan = Bits{} + 0x7fc0;
+    HalfBits halves = __builtin_convertvector(values == values ? nearest_even : nan, HalfBits);
+    __builtin_memcpy(to, &halves, sizeof halves);
+}
+#endif
+
+// Working memory. It is taken before the threads start, so that a lack of it can be reported.
+struct Scratch {
+    Vec* const all;
+    const Int each;
+
+    explicit Scratch(Int vectors, Int copies = 1)
+        : all((Vec*)aligned_alloc(sizeof(Vec), sizeof(Vec) * vectors * copies)), each(vectors) {}
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { free(all); }
+
+    Vec* of_this_thread() const { return all + each * omp_get_thread_num(); }
+};

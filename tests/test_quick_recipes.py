@@ -1,0 +1,88 @@
+"""Getting there in less work: the net for small images, alternating mirrors, and images that grow."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import events, nets_flags, refusal, save_image, train, train_arguments, weights
+from recipes import recipe
+from test_one_result import assert_close
+
+from abreast.data.dataset import for_training
+from abreast.data.loader import Loader
+from abreast.data.survey import DataFacts
+from abreast.models.sprintnet import COMPONENTS, SprintNet
+from abreast.runs.folder import open_run
+from abreast.selection import Selection
+from abreast.tasks.defaults import with_model
+
+
+@pytest.mark.parametrize(
+    ("images", "choices", "model"),
+    [
+        (50_000, {}, "sprintnet"),
+        (50_000, {"pretrained": False}, "sprintnet"),
+        (50_000, {"pretrained": True}, "resnet18"),
+        (50_000, {"freeze": "backbone"}, "resnet18"),
+        (2_000, {}, "resnet18"),
+    ],
+)
+def test_many_small_images_get_the_net_that_is_made_for_them(images, choices, model):
+    assert with_model({"task": "classify"} | choices, DataFacts(images, 0, 32))["model"] == model
+
+
+def test_the_first_layer_whitens_patches():
+    torch.manual_seed(0)
+    images, net = torch.randn(200, 3, 17, 17).cumsum(2).cumsum(3), SprintNet(10, (17, 17))
+    net.whiten(images)
+    found = net.whitening(images)[:, :, 1::2, 1::2].movedim(1, -1).flatten(0, 2)
+    components, negatives = found.split(COMPONENTS, 1)
+    torch.testing.assert_close(
+        components.T @ components / len(found), torch.eye(COMPONENTS), atol=1e-2, rtol=0
+    )
+    torch.testing.assert_close(components, -negatives)
+
+
+def test_sprintnet_with_muon_learns_and_gives_one_result(colours):
+    flags = "--model sprintnet --image-size 16 --batch-size 16 --slice-size 8 --steps 4 --precision fp64"
+    for count in "12":
+        train(colours, count, f"{flags} --replicas {count}")
+    assert open_run(Path("1")).recipe.optimizer == "muon"
+    losses = [event["loss"] for event in events("1", "stepped")]
+    assert losses[-1] < 0.7 * losses[0]
+    assert_close("1", "2", 1e-7)
+    first, second = weights("1")["whitening.weight"].chunk(2)
+    assert torch.equal(first, -second)
+    assert "Muon needs whole weights" in refusal(*train_arguments(colours, "3", f"{flags} --exchange host"))
+
+
+def test_each_image_is_mirrored_in_every_second_epoch():
+    for number in range(40):
+        save_image(
+            f"data/{number % 2}/{number}.png", np.tile(np.arange(16)[:, None] * 9 + number, (16, 1, 3))
+        )
+    dataset = for_training(Selection(data="data"), 0.0, lambda _: None)
+    loader = Loader(dataset, recipe(augment="none"), None, lambda _: None)
+    epochs = (loader.augmented(np.arange(40), np.full(40, epoch)).pixels for epoch in range(3))
+    first, second, third = (pixels[:, 0, 0, 0] > pixels[:, 0, -1, 0] for pixels in epochs)
+    assert 10 < first.sum() < 30
+    assert first.tolist() == (~second).tolist() == third.tolist()
+
+
+GROWING = (
+    "--image-size 32 --batch-size 8 --slice-size 4 --steps 6 --progressive --optimizer sgd --precision fp32"
+)
+
+
+def test_progressive_images_grow_and_give_one_result(colours):
+    for count in "12":
+        train(colours, count, f"--model nets:measuring {GROWING} --replicas {count}")
+    assert_close("1", "2", 1e-5)
+    sides = Path("sides").read_text().split()
+    assert sides[:12] == ["16"] * 4 + ["24"] * 4 + ["32"] * 4
+
+
+def test_a_model_of_one_size_cannot_grow(colours):
+    said = refusal("train", colours, *nets_flags(f"--model cifarnet {GROWING}"))
+    assert "cifarnet fails on images of 16x16" in said
