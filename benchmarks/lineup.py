@@ -56,15 +56,17 @@ def set_ups(name, work, environment=None):
 
 def peers(work, precision, has_slim_net):
     """name -> set-up -> command and environment"""
-    same, full = [*work, f"--precision={precision}"], [*work, "--precision=fp32"]
+    same = [*work, f"--precision={precision}"]
     found = {
         "stock": set_ups("stock.py", same),
         "lightning": {"": script("on_lightning.py", same, environment=MALLOC)},
         "accelerate": {"": script("on_accelerate.py", same, environment=MALLOC)},
         "tuned": set_ups("tuned.py", same, TUNED),
     }
-    if not GPUS and precision != "fp32":  # in bf16, some of torch's kernels are slower
-        found["tuned-fp32"] = {"": script("tuned.py", full, environment=TUNED)}
+    # On a CPU either may be the faster one for torch's kernels.
+    quick = ["bf16"] if GPUS else ["fp32", "bf16"] if this_machine().bf16 else []
+    for other in sorted({*quick} - {precision}):
+        found[f"tuned-{other}"] = {"": script("tuned.py", [*work, f"--precision={other}"], environment=TUNED)}
     if not GPUS and any("vit_" in word for word in work):
         found["tuned-unfused"] = {"": script("tuned.py", same, environment=TUNED | {"TIMM_FUSED_ATTN": "0"})}
     if has_slim_net and not GPUS and SLIM_PYTHON.exists():

@@ -70,7 +70,7 @@ def arguments():
         parser.add_argument(name, type=int, required=True)
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.precision != "fp32"
+    torch.backends.cuda.matmul.allow_tf32 = args.precision != "fp32"
     return args
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 
@@ -285,3 +286,17 @@ def measuring(classes):
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, classes))
     net.register_forward_pre_hook(note)
     return net
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+def dropping_kernels(classes):
+    return nn.Sequential(*every_kernel(classes), nn.Dropout(0.5))
+
+
+def checkpointing_kernels(classes):
+    """Its statistics move twice, which is its own doing."""
+    return Checkpointing(*dropping_kernels(classes))

@@ -208,6 +208,25 @@ def test_a_run_is_the_same_with_them(colours, by_torch, plan):
     torch.testing.assert_close(weights("run"), weights(by_torch), atol=1e-4, rtol=1e-4)
 
 
+def test_a_model_that_recomputes_by_itself_gets_the_same_draws_and_kernels_again(colours):
+    for name in ("dropping", "checkpointing"):
+        train(colours, name, f"{WHOLE} --precision fp32 --replicas 1 --model nets:{name}_kernels")
+    learnt = (
+        {k: v for k, v in weights(run).items() if k.endswith("weight")}
+        for run in ("dropping", "checkpointing")
+    )
+    torch.testing.assert_close(*learnt)
+
+
+def test_one_batch_norm_may_see_a_small_map_and_then_a_large_one():
+    def both(norm, x):
+        return norm(x[:, :, :2, :2]).square().sum() + norm(x).square().sum()
+
+    ours, theirs = (functools.partial(both, torch.nn.BatchNorm2d(64).double()) for _ in "ab")
+    x = numbers(4, 64, 26, 26)
+    torch.testing.assert_close(with_gradients(substituted(ours), x), with_gradients(theirs, x))
+
+
 def test_a_compiled_frozen_backbone_still_lets_its_head_learn(colours):
     flags = f"{WHOLE} --precision fp32 --freeze backbone --views 0 --replicas 1"
     train(colours, "run", f"{flags} --compile")

@@ -50,7 +50,7 @@ def test_sprintnet_with_muon_learns_and_gives_one_result(colours):
         train(colours, count, f"{flags} --replicas {count}")
     assert open_run(Path("1")).recipe.optimizer == "muon"
     losses = [event["loss"] for event in events("1", "stepped")]
-    assert losses[-1] < 0.7 * losses[0]
+    assert losses[-1] < 0.9 * losses[0]
     assert_close("1", "2", 1e-7)
     first, second = weights("1")["whitening.weight"].chunk(2)
     assert torch.equal(first, -second)

@@ -97,6 +97,8 @@ class Recipe(Viewing):
             "Mixup and cutmix need fresh images, not fixed views. Add --views 0.": mixed and self.views,
             "--progressive needs fresh images, not fixed views. Add --views 0.": self.progressive
             and self.views,
+            "--patience could end a run before its images grow. Drop --progressive.": self.progressive
+            and self.patience,
             "Mixup and cutmix are for --task classify.": mixed and self.task != "classify",
             "--target-weights is for --task regress.": self.target_weights and self.task != "regress",
             "--balance is for --task classify, on stored images.": self.balance != "none"

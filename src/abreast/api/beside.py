@@ -40,6 +40,7 @@ class BesideScorer:
     def _score_all(self) -> None:
         draft, work = self._draft, self._work
         pins = Pins(devices=work.plan.scorer, replicas=1, precision="fp32")
+        pins = pins.over({name: False for name in ("kernels", "winograd") if not getattr(work.plan, name)})
         plan = choose_plan(pins, draft.machine, select_devices(pins.devices, draft.machine), draft.model, 1)
         try:
             with Team(0) as team:

@@ -22,6 +22,7 @@ from abreast.planner.memory import Memory
 from abreast.planner.rendering import with_renderers
 from abreast.planner.trials import LiveTrials, run_seconds
 from abreast.planner.tuning import Tuner, plainest
+from abreast.recipe import Recipe
 from abreast.runs.checkpoints import Checkpoint
 from abreast.runs.folder import ModelSize, PlanRecord
 
@@ -74,11 +75,21 @@ def with_winners(pins: Pins, draft: Draft, tell: Listener) -> Pins:
     return merged
 
 
+def with_whole_weights(pins: Pins, recipe: Recipe) -> Pins:
+    if not recipe.needs_whole_weights:
+        return pins
+    if pins.shard or pins.exchange == "host":
+        name = "Muon" if recipe.optimizer == "muon" else "An optimizer of your own"
+        raise InputError(f"{name} needs whole weights. Leave out --shard and --exchange host.")
+    return pins.over({"shard": False})
+
+
 def ruled_plan(pins: Pins, draft: Draft) -> Plan:
     return _ruled_plans(pins, draft)[0]
 
 
 def _ruled_plans(pins: Pins, draft: Draft, most_replicas: int = 0) -> list[Plan]:
+    pins = with_whole_weights(pins, draft.recipe)
     if pins.graphs and (reason := against_graphs(draft)):
         raise InputError(f"CUDA graphs cannot be used: {reason}. Leave out --graphs.")
     plan = choose_plan(

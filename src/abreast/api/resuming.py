@@ -13,7 +13,7 @@ from abreast.data.user_code import is_at_hand, not_given
 from abreast.errors import InputError
 from abreast.events import Finished, Listener, Note
 from abreast.plan import HABIT_SETTINGS, Pins
-from abreast.planner.choose import quick_precision
+from abreast.planner.choose import has_tf32, quick_precision
 from abreast.planner.draft import Draft
 from abreast.recipe import KEPT, Choices, steps_in
 from abreast.runs.checkpoints import newest_sound
@@ -131,6 +131,8 @@ def stored_pins(run: Run, pins: Pins) -> Pins:
 
 def with_stored_precision(run: Run, pins: Pins, draft: Draft, tell: Listener) -> Pins:
     stored, quick = run.plan().precision, quick_precision(draft.machine, draft.devices)
+    if stored == "tf32":  # which is chosen where a lower precision will not do
+        return pins.over({"precision": stored if has_tf32(draft.devices) else "fp32"})
     if stored in ("fp32", "fp64", quick) or (draft.devices.gpus and quick == "bf16"):
         return pins.over({"precision": stored})
     if not pins.precision:

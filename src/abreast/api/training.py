@@ -10,7 +10,7 @@ from abreast.api.drafting import draft
 from abreast.api.extending import EXTENDABLE, extension, tell_of_rate
 from abreast.api.inheriting import tell_of_inheritance
 from abreast.api.machines import agree, own_part
-from abreast.api.planning import with_winners
+from abreast.api.planning import with_whole_weights, with_winners
 from abreast.api.supervising import Brief, Supervisor
 from abreast.data.manifest import Manifest
 from abreast.data.sources.spool import spool_folder
@@ -76,8 +76,7 @@ def train(
 
         with Team(likely_replicas(pins, this_machine()), pins) as team:
             work, own_pins = draft(team, choices, pins, log, outputs=stored.outputs if stored else None), pins
-            if work.recipe.needs_whole_weights:
-                pins = _with_whole_weights(pins, work.recipe.optimizer)
+            pins = with_whole_weights(pins, work.recipe)
             manifest = Manifest.of(work.dataset, is_drawn=bool(work.recipe.frames))
             resuming.check_renderer(work, team.studio, bool(stored) and not accept_changed_data, log)
             if stored:
@@ -126,13 +125,6 @@ def resume(
         accept_changed_data=accept_changed_data,
         amendable=EXTENDABLE,
     )
-
-
-def _with_whole_weights(pins: Pins, optimizer: str) -> Pins:
-    if pins.shard or pins.exchange == "host":
-        name = "Muon" if optimizer == "muon" else "An optimizer of your own"
-        raise InputError(f"{name} needs whole weights. Leave out --shard and --exchange host.")
-    return pins.over({"shard": False})
 
 
 def _advise(work: Draft, pins: Pins, tell: Listener) -> None:

@@ -1,5 +1,6 @@
 """All that differs from one kind of device to another. This is the CPU; `cuda` and `mps` override some."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -46,6 +47,10 @@ class Backend:
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.low_dtype, enabled=self.low_dtype is not None)
+
+    def quick_products(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, fp32 products may round as the plan allows. Updates and scores stay outside."""
+        return contextlib.nullcontext()
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 images x height x width x 3 -> what a model takes."""

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from abreast.data.loader import Batch
 from abreast.engine.feed import on_device
 from abreast.engine.randomness import PortableDraws
@@ -33,6 +35,13 @@ def time_blocks(worker: Worker, blocks: Sequence[Sequence[str]], batch: Batch) -
             if tensor.requires_grad and not going_back:
                 tensor.register_hook(functools.partial(reach, block))
 
+    def forward() -> Tensor:
+        nonlocal going_back
+        loss = worker.task.loss(worker.model, *on_device(worker, batch), 0)
+        going_back = True
+        reach(None)
+        return loss
+
     with contextlib.ExitStack() as hooks:
         for number, names in enumerate(blocks):
             first, last = (worker.model.get_submodule(names[end]) for end in (0, -1))
@@ -44,11 +53,7 @@ def time_blocks(worker: Worker, blocks: Sequence[Sequence[str]], batch: Batch) -
             worker.group.pulse.enter("startup")
             marks.clear()
             going_back = False
-            with worker.backend.mixed_precision(), worker.kernels, PortableDraws(worker.backend):
-                loss = worker.task.loss(worker.model, *on_device(worker, batch), 0)
-            going_back = True
-            reach(None)
-            loss.backward()
+            worker.add_gradient(forward, 1.0, PortableDraws(worker.backend))
             reach(None)
             worker.model.zero_grad()
     marks[-1][1].wait()

@@ -1,7 +1,8 @@
 """One GPU. Nothing here makes the host wait for it, except reading a download."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import torch
@@ -35,8 +36,8 @@ class CudaBackend(Backend):
         if plan.exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = plan.searches_kernels
-        # TF32 keeps ten bits, which is not what someone who asks for fp32 means.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = plan.precision == "tf32"
+        _allow_tf32(False)  # it keeps ten bits, which is not what someone who asks for fp32 means
+        self._tf32 = plan.precision == "tf32"
         if plan.memory_limit:  # so that cuDNN picks kernels whose working space fits
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, plan.memory_limit / total), device)
@@ -51,6 +52,14 @@ class CudaBackend(Backend):
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_reserved(self.device)
+
+    @contextlib.contextmanager
+    def quick_products(self) -> Iterator[None]:
+        _allow_tf32(self._tf32)
+        try:
+            yield
+        finally:
+            _allow_tf32(False)
 
     def _scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return torch.addcmul(shift, rows.to(self.dtype), scale)
@@ -85,3 +94,7 @@ class CudaBackend(Backend):
             return copy.tolist()
 
         return read
+
+
+def _allow_tf32(allowed: bool) -> None:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed

@@ -47,7 +47,12 @@ class FeatureTable:
         inputs = augmented_images(worker, self._watch, ((samples[chunk], views[chunk]) for chunk in chunks))
         backbone = worker.heavy_part()
         for chunk, (images, targets) in zip(chunks, inputs, strict=True):
-            with self._watch.account("slices"), backend.mixed_precision(), worker.kernels:
+            with (
+                self._watch.account("slices"),
+                backend.quick_products(),
+                backend.mixed_precision(),
+                worker.kernels,
+            ):
                 self._features[chunk] += backbone(images)
                 self._targets[chunk] = targets
             report(min(chunk.stop, count), count)

@@ -43,8 +43,8 @@ def train(worker: Worker, order: Train) -> Trained:
     end = End.NONE
     # A scheduler sends this to every process of a job, and all must go on until they have saved.
     signal.signal(signal.SIGTERM, lambda *_: group.pulse.ask_to_stop())
-    # The compiler and cuDNN's search for kernels do their work in the first step.
-    account = "startup" if worker.plan.compile or worker.plan.on_gpus else None
+    # The compiler and cuDNN's search for kernels do their work in the first step at each size.
+    prepares, size = worker.plan.compile or worker.plan.on_gpus, None
 
     with contextlib.closing(journal), contextlib.closing(feed), contextlib.closing(stepper):
         pauses.after_step(done, agreed)
@@ -54,10 +54,11 @@ def train(worker: Worker, order: Train) -> Trained:
                     if end := worker.loader.wait_for(done):
                         break
             penalty = stepper.penalty() if journal.reports(done + 1) else 0.0
-            with watch.account(account) if account else contextlib.nullcontext():
+            is_first = size != (size := worker.recipe.size_at(done))
+            with watch.account("startup") if prepares and is_first else contextlib.nullcontext():
                 shares = huddle.shares
                 loss = stepper.step(done, shares, feed.numbers(done, shares), forward, feed.at(done, shares))
-            done, account, agreed = done + 1, None, Agreement()
+            done, agreed = done + 1, Agreement()
             group.pulse.begin_stepping()
             journal.stepped(done, loss, penalty)
             if huddle.is_due(done) or done == steps:

@@ -103,9 +103,8 @@ class Prover:
     def _compute(self, plan: Plan, images: int) -> tuple[Tensor, Tensor]:
         """The outputs and the gradient. Random layers stay on, since no plan may change their draws."""
         worker = self._worker
-        worker.follow(
-            dataclasses.replace(plan, searches_kernels=plan.searches_kernels and plan.compile), self._group
-        )
+        plan = dataclasses.replace(plan, searches_kernels=plan.searches_kernels and plan.compile)
+        worker.follow(plan, self._group, self._recipe.slice_size / images)
         self._group.pulse.enter("startup")
         forward, draws, outputs = (
             worker.forward(),
@@ -119,15 +118,15 @@ class Prover:
             outputs.append(main_output(found).detach())
             return found
 
+        def loss_of(inputs: Tensor, targets: Tensor) -> Tensor:
+            if not is_detector(worker.model):
+                return worker.task.loss(keeping, inputs, targets, 0)
+            dense = dense_outputs(worker.model, inputs)
+            outputs.append(dense.detach())
+            return dense.square().mean()
+
         def work(inputs: Tensor, targets: Tensor) -> None:
-            with worker.backend.mixed_precision(), worker.kernels, draws:
-                if is_detector(worker.model):
-                    dense = dense_outputs(worker.model, inputs)
-                    outputs.append(dense.detach())
-                    loss = dense.square().mean()
-                else:
-                    loss = worker.task.loss(keeping, inputs, targets, 0)
-            (loss * scale).backward()
+            worker.add_gradient(lambda: loss_of(inputs, targets), scale, draws)
 
         launcher, (inputs, targets) = launcher_for(worker, draws), on_device(worker, self._batch(images))
         if plan.graphs:  # recorded on other numbers, so that any that it has kept will show

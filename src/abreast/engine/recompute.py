@@ -13,18 +13,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-# Gives those that the forward pass ran under, which the backward pass has left.
-Modes = Callable[[], tuple[contextlib.AbstractContextManager[Any], ...]]
 _Memento = tuple[Any, Any, list[tuple[nn.Module, str, Tensor]]]
 
 
-def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], modes: Modes) -> None:
+def recompute(model: nn.Module, blocks: Sequence[Sequence[str]]) -> None:
     """Only `forward` methods are replaced, so every weight keeps its name."""
     runs: dict[str, dict[str, int]] = {}
     for number, names in enumerate(blocks):
         if len(names) == 1:
             module = model.get_submodule(names[0])
-            module.forward = _recomputed(module.forward, [module], modes)
+            module.forward = _recomputed(module.forward, [module])
             continue
         for parent, _, child in (name.rpartition(".") for name in names):
             runs.setdefault(parent, {})[child] = number
@@ -33,9 +31,7 @@ def recompute(model: nn.Module, blocks: Sequence[Sequence[str]], modes: Modes) -
         numbered = [(members.get(name), layer) for name, layer in sequence.named_children()]
         for run, children in itertools.groupby(numbered, lambda child: child[0]):
             layers = [layer for _, layer in children]
-            steps += (
-                layers if run is None else [_recomputed(functools.partial(_in_turn, layers), layers, modes)]
-            )
+            steps += layers if run is None else [_recomputed(functools.partial(_in_turn, layers), layers)]
         sequence.forward = functools.partial(_in_turn, steps)
 
 
@@ -45,7 +41,7 @@ def _in_turn(steps: Sequence[Callable[..., Any]], value: Any) -> Any:
     return value
 
 
-def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], modes: Modes) -> Any:
+def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module]) -> Any:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return work(*args, **kwargs)
@@ -55,14 +51,14 @@ def _recomputed(work: Callable[..., Any], layers: Sequence[nn.Module], modes: Mo
             positional, named = tree_unflatten(leaves, shape)
             return work(*positional, **named)
 
-        contexts = contextlib.nullcontext(), _as_it_was(_memento(layers), modes)
+        contexts = contextlib.nullcontext(), _as_it_was(_memento(layers))
         return checkpoint(from_leaves, *leaves, use_reentrant=False, context_fn=lambda: contexts)
 
     return forward
 
 
 @contextlib.contextmanager
-def _as_it_was(then: _Memento, modes: Modes) -> Iterator[None]:
+def _as_it_was(then: _Memento) -> Iterator[None]:
     """The second pass draws what the first did, and running statistics move only once.
 
     torch sees to its own generators.
@@ -70,10 +66,7 @@ def _as_it_was(then: _Memento, modes: Modes) -> Iterator[None]:
     now = random.getstate(), np.random.get_state(), [(m, name, getattr(m, name)) for m, name, _ in then[2]]
     _go_to(then)
     try:
-        with contextlib.ExitStack() as stack:
-            for mode in modes():
-                stack.enter_context(mode)
-            yield
+        yield
     finally:
         _go_to(now)
 

@@ -113,9 +113,10 @@ class Stepper:
 
         def add(inputs: Tensor, targets: Tensor) -> None:
             self._sums.begin_slice()
-            with worker.backend.mixed_precision(), worker.kernels, self._draws:
-                loss = worker.task.loss(forward, inputs, targets, seed)
-            (loss * (self._scale * weight if self._scales else weight)).backward()
+            scaled = self._scale * weight if self._scales else weight
+            loss = worker.add_gradient(
+                lambda: worker.task.loss(forward, inputs, targets, seed), scaled, self._draws
+            )
             self._sums.end_slice(loss, weight, statistics_weight)
 
         with self._watch.account("slices"):

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from abreast.data.live.loader import LiveLoader
 from abreast.data.live.supply import Supply
@@ -86,15 +88,27 @@ class Worker:
         self.head = backbone.head_of(self.model) if backbone else self.model
         if backbone:
             self.backend.place(backbone)
-        recompute(self.model, self.plan.recomputed, lambda: (self.kernels, PortableDraws(self.backend)))
+        recompute(self.model, self.plan.recomputed)
         self.holding = self._shard() if self.plan.sharded else Holding(self.model, group)
 
-    def follow(self, plan: Plan, group: Group) -> None:
-        """Another plan for the same device, in a trial."""
-        self._sit(plan, group)
+    def follow(self, plan: Plan, group: Group, times: float = 1.0) -> None:
+        """Another plan for the same device, in a trial, with the kernels of so many `times` its images."""
+        self._sit(plan, group, times)
         if not plan.sharded:  # such a plan is tried only as it was prepared
             for module in filter(None, (self.model, self.backbone)):
                 self.backend.place(module)
+
+    def add_gradient(
+        self, loss_of: Callable[[], Tensor], weight: Tensor | float, draws: PortableDraws
+    ) -> Tensor:
+        """Returns the loss. A block that the backward pass recomputes gets the same draws and kernels."""
+        with self.backend.quick_products(), self.kernels, draws:
+            with self.backend.mixed_precision():
+                loss = loss_of()
+            # Given a tensor, and not its edge in the graph, torch would leave the modes for the pass.
+            scaled = loss * weight
+            torch.autograd.backward([get_gradient_edge(scaled)], [torch.ones_like(scaled)])
+        return loss
 
     @torch.no_grad()
     def pass_idly(self) -> None:
@@ -118,12 +132,14 @@ class Worker:
         heavy = self.heavy_part()
         return (lambda images: self.head(heavy(images))) if self.backbone else heavy
 
-    def _sit(self, plan: Plan, group: Group) -> None:
+    def _sit(self, plan: Plan, group: Group, times: float = 1.0) -> None:
         self.plan, self.group = plan, group
         self.backend = backend_kind(plan)(take_seat(plan, group.rank), plan, self.recipe)
         self.kernels: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if plan.kernels or plan.winograd:
-            self.kernels = Substitutes(kernels=plan.kernels, winograd=plan.winograd, tell=self.tell)
+            self.kernels = Substitutes(
+                kernels=plan.kernels, winograd=plan.winograd, tell=self.tell, times=times
+            )
 
     def _shard(self) -> Holding:
         from abreast.engine.sharding import Shards  # which takes a second

@@ -37,10 +37,11 @@ extern "C" Status convolve(const Stored* x, const Real* kernels, const Real* bia
         for (Int image = 0; image < count; image++)
             for (Int vector = 0; vector < pieces(channels, LANES); vector++) {
                 const Int channel = channel_of(vector, channels);
-                plane.take(x + image * height * width * channels + channel, height, width, channels, top, left, gap);
-                (stride == 1 ? slide<1> : slide<2>)(plane, kernels + channel, bias ? load(bias + channel) : Vec{},
-                                                    y + image * y_height * y_width * channels + channel, y_height,
-                                                    y_width, channels);
+                const Stored* from = x + image * height * width * channels + channel;
+                Stored* to = y + image * y_height * y_width * channels + channel;
+                plane.take(from, height, width, channels, top, left, gap);
+                (stride == 1 ? slide<1> : slide<2>)(plane, kernels + channel, bias ? load(bias + channel) : Vec{}, to,
+                                                    y_height, y_width, channels);
             }
     }
     return DONE;

@@ -15,6 +15,7 @@ _VALUES_IN_CACHE = 2**13
 
 
 def batch_norm(
+    times: float,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -28,7 +29,7 @@ def batch_norm(
     x, given = input, [t for t in (running_mean, running_var, weight, bias) if t is not None]
     if (
         torch.compiler.is_compiling()
-        or not (training and are_images(x) and x.numel() >= max(LEAST_VALUES, 2 * x.shape[1]))
+        or not (training and are_images(x) and times * x.numel() >= LEAST_VALUES and x.numel() > x.shape[1])
         or any(t.shape != x.shape[1:2] or t.dtype != real(x) for t in given)
     ):
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
@@ -39,8 +40,9 @@ def batch_norm(
         offset, square = _moments(x, centre, x, centre).div_(pixels)
         mean, variance = centre + offset, square.addcmul(offset, offset, value=-1).clamp_(min=0)
         if running_mean is not None and running_var is not None:
-            running_mean.lerp_(mean, momentum)
-            running_var.lerp_(variance * (pixels / (pixels - 1)), momentum)
+            # As in torch's, their versions must not move: an earlier call may have saved them.
+            running_mean.data.lerp_(mean, momentum)
+            running_var.data.lerp_(variance * (pixels / (pixels - 1)), momentum)
     return _Normalise.apply(x, weight, bias, mean, variance.add_(eps).rsqrt_())  # type: ignore[no-any-return]
 
 

@@ -15,6 +15,7 @@ LEAST_VALUES = 2**17  # a smaller model should not wait for the kernel to be bui
 
 
 def max_pool2d(
+    times: float,
     input: Tensor,
     kernel_size: Any,
     stride: Any = None,
@@ -28,7 +29,7 @@ def max_pool2d(
     side, step, rim, gap = (down for down, _ in moves)
     if (
         are_images(x)
-        and x.numel() >= LEAST_VALUES
+        and times * x.numel() >= LEAST_VALUES
         and all(down == across for down, across in moves)
         and side in (2, 3)
         and rim in (0, 1)

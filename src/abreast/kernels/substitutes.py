@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from abreast.events import Listener, Note
@@ -20,18 +20,20 @@ from abreast.kernels.tensors import are_images, autocast, pair
 class Substitutes(TorchFunctionMode):
     """Each call decides by its own shapes. One that does not suit, or is faulty, goes on to torch."""
 
-    def __init__(self, *, kernels: bool, winograd: bool, tell: Listener) -> None:
+    def __init__(self, *, kernels: bool, winograd: bool, tell: Listener, times: float = 1.0) -> None:
+        """They decide as if each call had so many `times` its images."""
         super().__init__()
-        self._depthwise, self._winograd, self._tell = kernels, winograd, tell
-        self._table: dict[Any, Callable[..., Any]] = {F.conv2d: self._conv2d}
+        self._depthwise, self._winograd, self._tell, self._times = kernels, winograd, tell, times
+        table: dict[Any, Callable[..., Any]] = {F.conv2d: self._conv2d}
         if kernels:
-            self._table[F.batch_norm] = batch_norm
-            self._table[F.max_pool2d] = max_pool2d
-            self._table[F.scaled_dot_product_attention] = attention
+            table[F.batch_norm] = functools.partial(batch_norm, times)
+            table[F.max_pool2d] = functools.partial(max_pool2d, times)
+            table[F.scaled_dot_product_attention] = attention
+        self._table = table
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self._table:
+        if func in self._table and all(map(_is_ordinary, (*args, *kwargs.values()))):
             try:
                 return self._table[func](*args, **kwargs)
             except BuildError as error:
@@ -54,7 +56,7 @@ class Substitutes(TorchFunctionMode):
             side = weight.shape[2]
             if padding == "same" and side % 2 and steps == (1, 1):
                 rims = side // 2, side // 2
-            if self._winograd and groups == 1 and winograd.suits(x, weight, steps, rims):
+            if self._winograd and groups == 1 and winograd.suits(x, weight, steps, rims, self._times):
                 return winograd.Winograd.apply(x, weight, bias)
             if self._depthwise and isinstance(rims[0], int) and depthwise.suits(x, weight, steps, rims):
                 return depthwise.Depthwise.apply(x, weight, bias, steps[0], *rims)
@@ -64,6 +66,11 @@ class Substitutes(TorchFunctionMode):
 @functools.cache
 def _tell_once(tell: Listener, text: str) -> None:
     tell(Note(text))
+
+
+def _is_ordinary(value: object) -> bool:
+    """A subclass of Tensor may have no memory of its own."""
+    return type(value) in (Tensor, nn.Parameter) or not isinstance(value, Tensor)
 
 
 def _is_square(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> bool:

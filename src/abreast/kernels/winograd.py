@@ -23,13 +23,13 @@ def suits_kernels(weight: Tensor, stride: tuple[int, ...]) -> bool:
     return sides in ([3, 3], [5, 5]) and stride == (1, 1) and inputs % CHANNELS == outputs % CHANNELS == 0
 
 
-def suits(x: Tensor, weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> bool:
+def suits(x: Tensor, weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...], times: float) -> bool:
     count, _, height, width = x.shape
     tiles = -(-height // 4) * -(-width // 4)
     return (
         suits_kernels(weight, stride)
         and padding == (weight.shape[2] // 2,) * 2
-        and count * tiles >= LEAST_TILES
+        and times * count * tiles >= LEAST_TILES
         and height * width >= LEAST_FILL * 16 * tiles
     )
 

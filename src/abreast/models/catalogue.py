@@ -43,7 +43,8 @@ def _take_one_channel(model: nn.Module, spec: ModelSpec) -> None:
     if not first or first.in_channels not in (1, 3) or first.groups > 1:
         raise InputError(f"{spec.name} does not begin with a convolution, so it cannot be made grey.")
     kernels = first.weight.detach()
-    first.weight = nn.Parameter(kernels.sum(1, keepdim=True) if spec.pretrained else kernels[:, :1].clone())
+    kernels = kernels.sum(1, keepdim=True) if spec.pretrained else kernels[:, :1].clone()
+    first.weight = nn.Parameter(kernels, first.weight.requires_grad)
     first.in_channels = 1
     model.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],))
 

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from abreast.optim.rule import Group
 
-LEAST_SIDE = 32  # a thinner matrix, such as a classifier or a depthwise kernel, is better off with AdamW
+LEAST_SIDE = 32  # a thinner matrix, such as that of a few classes, is better off with AdamW
 _ROUNDS = 5
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315  # takes singular values in (0, 1] to roughly 1
 _LIKE_ADAM = 0.2  # the root mean square of AdamW's steps, so that its rates carry over (Liu and others, 2025)
 
 
 def is_matrix(weight: Tensor) -> bool:
-    return weight.ndim > 1 and min(len(weight), weight[0].numel()) >= LEAST_SIDE
+    """A depthwise kernel is none: its rows have nothing to do with each other."""
+    return weight.ndim > 1 and weight.shape[1] > 1 and min(len(weight), weight[0].numel()) >= LEAST_SIDE
 
 
 def move_matrices(group: Group, rate: float, skip: Tensor | None) -> None:
