@@ -76,6 +76,7 @@ class SharedMemory(Exchange):
 
     def _allocate_sums(self, count: int) -> Tensor:
         group = self._group
+        group.meet_often()
         rows = group.shared_rows(len(group.neighbours), count, self._worker.backend.dtype)
         self._machine_total = rows[0]
         self._stretches = rows[:, group.stretch(count)].unbind()
@@ -106,6 +107,7 @@ class Host(Exchange):
         self._norms = self._allocate_slot(self._group.size)
 
     def _allocate_sums(self, count: int) -> Tensor:
+        self._group.meet_often()
         self._rows = self._group.shared_rows(self._group.size, count, self._worker.backend.dtype)
         self._own = self._rows[self._group.rank]
         return super()._allocate_sums(count) if self._worker.plan.on_gpus else self._own
@@ -131,12 +133,12 @@ class Host(Exchange):
     def finish(self) -> None:
         if self._worker.plan.on_gpus:
             self._own.copy_(self.sums.flat)
-        self._group.meet()
+        self._group.meet_neighbours()
         for gradients in self._other_gradients:
             self.gradients.add_(gradients)
         self._norms[self._group.rank] = super().squared_norm()
         tail = self._rows[:, self.sums.packing.size :].sum(0)
-        self._group.meet()
+        self._group.meet_neighbours()
         self.sums.tail.copy_(tail)
 
     def squared_norm(self) -> Tensor:
@@ -144,7 +146,7 @@ class Host(Exchange):
 
     @torch.no_grad()
     def after_update(self) -> None:
-        self._group.meet()
+        self._group.meet_neighbours()
         views = self.sums.packing.views(self._weights.to(self._worker.backend.device))
         copy_each([*self.sums.parameters.values()], [*views.values()])
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast.engine.orders import Venue
+from abreast.engine.barrier import IS_SAFE, Barrier
 from abreast.engine.pulse import Pulse
 from abreast.errors import InputError
 from abreast.hardware.shared_memory import SharedArray
@@ -34,6 +35,7 @@ class Group:
         self._machines = plan.machines
         self._local: Any = None  # groups within the whole
         self._firsts: Any = None
+        self._barrier: Barrier | None = None
         if self.size == 1:
             return
         if self._device.type == "mps":
@@ -84,7 +86,17 @@ class Group:
     def meet_neighbours(self) -> None:
         if len(self.neighbours) > 1:
             with self.pulse.waiting():
-                dist.all_reduce(torch.zeros(1), group=self._local)
+                if self._barrier:
+                    self._barrier.wait()
+                else:
+                    dist.all_reduce(torch.zeros(1), group=self._local)
+
+    def meet_often(self) -> None:
+        """All of a machine's replicas say so together, and from then on `meet_neighbours` is quicker."""
+        if IS_SAFE and not self._barrier:
+            self._barrier = Barrier(
+                self.shared_rows(len(self.neighbours), 1, torch.float64)[:, 0], self.place
+            )
 
     def sum(self, tensor: Tensor) -> None:
         if self.size > 1:
