@@ -33,6 +33,7 @@ class Runner:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                process_group=0,  # a group with a stopped member is hung up on when its parent leaves
             )
 
     def events(self, kind):
