@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast.engine.orders import Venue
 from abreast.engine.barrier import IS_SAFE, Barrier
+from abreast.engine.orders import Venue
 from abreast.engine.pulse import Pulse
 from abreast.errors import InputError
 from abreast.hardware.shared_memory import SharedArray
