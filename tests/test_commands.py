@@ -105,7 +105,7 @@ def test_few_photos_get_frozen_features_that_tell_flowers_apart(flowers):
     except OSError:
         pytest.skip("needs the weights of DINOv2 from the Hugging Face hub")
     for folder in filter(Path.is_dir, flowers.iterdir()):
-        for number, photo in enumerate(sorted(folder.iterdir())[:8]):
+        for number, photo in enumerate(sorted(folder.iterdir())[:16]):
             (place := Path("few", "val" if number % 2 else "train", folder.name)).mkdir(
                 parents=True, exist_ok=True
             )

@@ -81,7 +81,7 @@ def test_hosts_leave_and_come_back_and_the_bytes_are_those_of_one_machine(colour
 
 def test_machines_sum_within_first_and_a_slow_link_is_blamed(colours, hosts, background):
     recipe = f"{RECIPE} --steps 12 --precision fp64"
-    hosts.throttle(1, "2mbit")
+    hosts.throttle(1, "1mbit")
     commands = [
         background(
             *train_arguments(colours, f"run{rank}", f"{recipe} --replicas {2 - rank} --json"),

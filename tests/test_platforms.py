@@ -34,20 +34,20 @@ def as_a_mac(tmp_path):
 
 
 @linux_only
-def test_two_replicas_train_alike_without_anything_of_linux(colours, finished, as_a_mac):
+def test_two_replicas_train_alike_without_anything_of_linux(colours, as_a_mac):
     with subprocess.Popen(["true"]) as gone:
         orphan = Path(f"tmp/abreast-shared-{gone.pid}-x")
     in_use = Path(f"tmp/abreast-shared-{os.getpid()}-x")
     orphan.touch()
     in_use.touch()
-    usual = open_run(Path(finished["run"])).plan()
-    flags = f"--recipe {finished['run']}/recipe.toml --replicas 2 --threads {usual.threads}"
-    result = train(colours, "run", f"{flags} --precision {usual.precision}", env=as_a_mac)
+    flags = "--model smallnet --steps 10 --batch-size 16 --slice-size 8 --replicas 2 --precision fp32"
+    usual = train(colours, "linux", f"{flags} --no-kernels --no-winograd --no-rebalance")
+    result = train(colours, "run", f"{flags} --no-rebalance", env=as_a_mac)
     plan = open_run(Path("run")).plan()
     assert (plan.seats, plan.exchange) == ((Seat("cpu"),) * 2, "shared-memory")
     assert (plan.machine.processor, result["memory"]) == ("Apple silicon", 0)
-    torch.testing.assert_close(weights("run"), weights(finished["run"]))
-    assert result["metrics"] == finished["metrics"]
+    torch.testing.assert_close(weights("run"), weights("linux"))
+    assert result["metrics"] == usual["metrics"]
     assert list(Path("tmp").glob("abreast-*")) == [in_use]  # so its shared memory was in files
     assert answer("why", "run", env=as_a_mac)["verdict"]
     assert "as --devices mps" in abreast("devices", env=as_a_mac).stdout

@@ -94,6 +94,7 @@ def own(tmp_path_factory):
     state = torch.get_rng_state()
     path = tmp_path_factory.mktemp("own") / "run"
     settings = PLAIN | FLAT | {"steps": 12, "replicas": 2, "metric": "margin", "log_every": 1}
+    settings |= {"precision": "fp32"}
     run = abreast.train(**given, **settings, run=path, callbacks=[heard.append])
     assert torch.equal(state, torch.get_rng_state())
     return run, given, heard

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import events, nets_flags, refusal, save_image, train, train_arguments, weights
+from helpers import nets_flags, refusal, save_image, train, train_arguments, weights
 from recipes import recipe
 from test_one_result import assert_close
 
@@ -45,12 +45,11 @@ def test_the_first_layer_whitens_patches():
 
 
 def test_sprintnet_with_muon_learns_and_gives_one_result(colours):
-    flags = "--model sprintnet --image-size 16 --batch-size 16 --slice-size 8 --steps 4 --precision fp64"
-    for count in "12":
-        train(colours, count, f"{flags} --replicas {count}")
+    flags = "--model sprintnet --image-size 16 --batch-size 16 --slice-size 8"
+    assert train(colours, "longer", f"{flags} --steps 30")["metrics"]["top1"] == 1
+    for count in "12":  # with equal threads, since on so few images Muon magnifies rounding a thousandfold
+        train(colours, count, f"{flags} --steps 4 --precision fp64 --threads 1 --replicas {count}")
     assert open_run(Path("1")).recipe.optimizer == "muon"
-    losses = [event["loss"] for event in events("1", "stepped")]
-    assert losses[-1] < 0.9 * losses[0]
     assert_close("1", "2", 1e-7)
     first, second = weights("1")["whitening.weight"].chunk(2)
     assert torch.equal(first, -second)

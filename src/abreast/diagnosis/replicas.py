@@ -17,7 +17,9 @@ SLOW = 1.35  # times the fastest replica's pace
 
 def slow_exchange(run: Observed) -> Iterator[Suspect]:
     plan, lost, steps = run.plan, run.mean.exchange, run.accounted.steps
-    if plan.replicas == 1 or is_oversubscribed(run):  # a replica that has no core answers late
+    # A replica that has no core answers late. Between machines, the network may lose far more than that.
+    is_crowded = is_oversubscribed(run) and (plan.machines == 1 or run.mean.queued >= lost)
+    if plan.replicas == 1 or is_crowded:
         return
     size = plan.model.trained_bytes
     text = (

@@ -74,7 +74,8 @@ class Group:
 
     def carries_true(self) -> bool:
         """Whether known numbers arrive as they were sent. Some links fail without any error."""
-        pattern = torch.arange(2**20, device=self._device, dtype=torch.float32) % 251
+        count = 2**20 if self._device.type == "cuda" else 2**14  # GPUs send large messages another way
+        pattern = torch.arange(count, device=self._device, dtype=torch.float32) % 251
         summed, passed = pattern + self.rank, pattern * (self.rank + 1)
         self.sum(summed)
         self.broadcast([passed], self.size - 1)
