@@ -13,6 +13,7 @@ from matmul import matmul_rate
 from racing import Race, Runner, meets, spread
 from samples import sample_folder
 
+from abreast.diagnosis.finding import flags_text
 from abreast.models.describe import describe
 from abreast.models.facts import ModelSpec
 from abreast.runs.folder import open_run
@@ -57,14 +58,8 @@ def planned(work, cache):
 
 def one_replica_of(recipe, plan):
     """The same recipe and options, on one replica's devices."""
-    flags = [
-        f"--{'' if getattr(plan, name) else 'no-'}{name}"
-        for name in ("kernels", "winograd", "compile", "graphs")
-    ]
-    flags += [
-        f"--{name.replace('_', '-')}={getattr(plan, name)}"
-        for name in ("precision", "layout", "threads", "loader_threads")
-    ]
+    options = "kernels", "winograd", "compile", "graphs", "precision", "layout", "threads", "loader_threads"
+    flags = flags_text({name: getattr(plan, name) for name in options}).split()
     return [*flags, "--no-tune", "--replicas=1", f"--slice-size={recipe.slice_size}"]
 
 

@@ -44,7 +44,7 @@ def train(worker: Worker, order: Train) -> Trained:
     # A scheduler sends this to every process of a job, and all must go on until they have saved.
     signal.signal(signal.SIGTERM, lambda *_: group.pulse.ask_to_stop())
     # The compiler and cuDNN's search for kernels do their work in the first step at each size.
-    prepares, size = worker.plan.compile or worker.plan.on_gpus, None
+    prepares, size_at = worker.plan.compile or worker.plan.on_gpus, worker.recipe.size_at
 
     with contextlib.closing(journal), contextlib.closing(feed), contextlib.closing(stepper):
         pauses.after_step(done, agreed)
@@ -54,7 +54,7 @@ def train(worker: Worker, order: Train) -> Trained:
                     if end := worker.loader.wait_for(done):
                         break
             penalty = stepper.penalty() if journal.reports(done + 1) else 0.0
-            is_first = size != (size := worker.recipe.size_at(done))
+            is_first = done == order.step or size_at(done) != size_at(done - 1)
             with watch.account("startup") if prepares and is_first else contextlib.nullcontext():
                 shares = huddle.shares
                 loss = stepper.step(done, shares, feed.numbers(done, shares), forward, feed.at(done, shares))

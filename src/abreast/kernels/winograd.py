@@ -18,7 +18,7 @@ LEAST_TILES = 32
 LEAST_FILL = 0.5  # the share of the tiles' area that the image covers
 
 
-def suits_kernels(weight: Tensor, stride: tuple[int, ...]) -> bool:
+def suits_weights(weight: Tensor, stride: tuple[int, ...]) -> bool:
     outputs, inputs, *sides = weight.shape
     return sides in ([3, 3], [5, 5]) and stride == (1, 1) and inputs % CHANNELS == outputs % CHANNELS == 0
 
@@ -27,7 +27,7 @@ def suits(x: Tensor, weight: Tensor, stride: tuple[int, ...], padding: tuple[int
     count, _, height, width = x.shape
     tiles = -(-height // 4) * -(-width // 4)
     return (
-        suits_kernels(weight, stride)
+        suits_weights(weight, stride)
         and padding == (weight.shape[2] // 2,) * 2
         and times * count * tiles >= LEAST_TILES
         and height * width >= LEAST_FILL * 16 * tiles

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.data.user_code import blame
 from abreast.errors import InputError
-from abreast.kernels.winograd import suits_kernels
+from abreast.kernels.winograd import suits_weights
 from abreast.models.answer import main_output
 from abreast.models.blocks import anatomy_of
 from abreast.models.catalogue import build
@@ -89,7 +89,7 @@ def describe(spec: ModelSpec) -> ModelFacts:
         suits_winograd=any(
             isinstance(module, nn.Conv2d)
             and module.groups == 1
-            and suits_kernels(module.weight, module.stride)
+            and suits_weights(module.weight, module.stride)
             for module in model.modules()
         ),
         anatomy=anatomy_of(model, census),

@@ -10,13 +10,8 @@ from abreast.recipe import Recipe
 # Libraries' working space and the loader's. `benchmarks/placement.py memory` checks these factors.
 OVERHEAD_BYTES = {"cpu": 64 * 2**20, "cuda": 256 * 2**20}
 IMPORTED_BYTES = 96 * 2**20  # recomputing and sharding both load torch's compiler
-ACTIVATION_SCALE = {
-    "fp64": 2.0,
-    "fp32": 1.0,
-    "tf32": 1.0,
-    "bf16": 0.6,
-    "fp16": 0.6,
-}  # norms and losses stay in fp32
+# Norms and losses stay in fp32.
+ACTIVATION_SCALE = {"fp64": 2.0, "fp32": 1.0, "tf32": 1.0, "bf16": 0.6, "fp16": 0.6}
 WORKING_OUTPUTS = 4  # an input, its gradient and the output's, and a copy in the kernel's own layout
 # A unit's weights as they arrive and as they are used, and the next unit's; its gradient, packed and summed.
 WORKING_UNITS = 6
