@@ -324,7 +324,7 @@ def test_parameters_that_a_loss_function_hides_are_found():
     settings = recipe(batch_size=4, slice_size=4, loss="mine.py:loss")
     model = distilling(5)
     with train_step_of(model, settings, {}) as train_step:
-        train_step._task.loss = lambda forward, inputs, labels: hidden(forward(inputs), labels)
+        train_step.task.loss = lambda forward, inputs, labels: hidden(forward(inputs), labels)
         train_step.start()
         train_step.run(0, (1,), [0], model, iter([batch_at(0)]))
     assert train_step.outside_parameters == {hidden.centres}

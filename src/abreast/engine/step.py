@@ -57,7 +57,7 @@ class TrainStep:
         self._context = context
         self.recipe = recipe  # whose length may be corrected between two steps
         self._params = model.params
-        self._task = task
+        self.task = task
         self._timer = timer
         self._exchange = EXCHANGES[plan.exchange](
             model=model.trained,
@@ -165,7 +165,7 @@ class TrainStep:
         self.is_in_progress = True
         with timer.phase("update"):
             self._runner.run("begin", self._buffer.begin_step)
-            self._task.begin_step(step, self._context.backend.device)
+            self.task.begin_step(step, self._context.backend.device)
         if self.recipe.step.gathers:  # the first slice's loss needs the inputs of all
             batches = [self._next_input(inputs) for _ in slice_indices]
             self._begin_gathering(step, forward, dict(zip(slice_indices, batches, strict=True)))
@@ -201,7 +201,7 @@ class TrainStep:
                 index,
                 len(inputs) / recipe.batch_size,
                 slice_seed(recipe.seed, step, index),
-                functools.partial(self._task.loss, forward, inputs, targets),
+                functools.partial(self.task.loss, forward, inputs, targets),
             )
             for index, (inputs, targets) in batches.items()
         ]
@@ -235,8 +235,8 @@ class TrainStep:
 
         def accumulate(inputs: Inputs, targets: Tensor) -> None:
             def task_loss() -> Tensor:
-                loss = self._task.loss(forward, inputs, targets)
-                self._numbers.add(self._task.numbers, weight)
+                loss = self.task.loss(forward, inputs, targets)
+                self._numbers.add(self.task.numbers, weight)
                 return loss
 
             self._buffer.begin_slice()
@@ -255,7 +255,7 @@ class TrainStep:
         with self._timer.phase("slices"):
             if recipe.image.progressive:
                 inputs = context.backend.resize(inputs, recipe.size_at(step))
-            inputs = self._task.begin_slice(inputs, seed)
+            inputs = self.task.begin_slice(inputs, seed)
             seed_everything(context.backend, seed)
             # Both weights are constants in a CUDA graph. The input shapes fix one, so the other is its name.
             self._runner.run(statistics_weight, accumulate, inputs, targets)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from abreast.config.errors import InputError
@@ -84,15 +84,8 @@ def _train(
 ) -> Finished:
     began, log = time.time(), EventLog(emit)
     digest = stored_run.settings_digest(config.recipe, config.time_limit)
-    if path:
-        lock = RunLock(path, allow_other_files=allow_other_files)
-    else:
-        lock = stored_run.lock_default_folder(config.recipe, digest, shared=bool(node))
-    with contextlib.closing(lock), contextlib.ExitStack() as stack:
-        with contextlib.suppress(InputError, OSError):
-            spool_folder()  # whose lock says that the cache is in use
-        if not lock.held and not node:
-            raise lock.in_use_error()
+    with contextlib.ExitStack() as stack:
+        lock = stack.enter_context(_locked(path, config, digest, node, allow_other_files))
         stored = open_run(lock.path) if is_run_folder(lock.path) else None
         changes: list[str] = []
         if stored:
@@ -101,17 +94,12 @@ def _train(
             is_repeated = config.time_limit and not amendable and digest == stored.header.settings_digest
             given = RecipeOverrides() if is_repeated else config.recipe
             settings, changes = stored_run.amended_settings(stored, given, amendable)
-            finished = None if changes else stored_run.result_of(stored)
-            # Another machine's copy may be unfinished, and may need this one's last checkpoint.
-            if finished and not (node and stored_run.has_checkpoint_of(stored, finished.steps)):
+            if not changes and (finished := _final_result(stored, node)):
                 if config.time_limit and not is_repeated:
                     emit(Note("--time has no effect on a finished run. Name another folder with --run."))
                 _show_stored_result(finished, lock, config.run.log_to, emit)
                 return finished
-            if stored.recipe.data.frames == str(stored.path / COPIED_FILES["frames"]):
-                # They are read at each validation, and the folder may have been renamed by then.
-                settings["frames"] = str(lock.folder.path / COPIED_FILES["frames"])
-            config = stored_run.with_stored_options(stored, dataclasses.replace(config, recipe=settings))
+            config = _config_to_resume(stored, config, settings, lock)
         elif lock.held:
             check_no_stray_weights(lock.path)
         stack.enter_context(tracking(lock.folder, config.run.log_to if lock.held else None, log))
@@ -121,39 +109,19 @@ def _train(
             check_overrides(config.plan)
         config = dataclasses.replace(config, plan=local_ranks.with_one_replica_each(config.plan))
 
-        with ReplicaPool(
-            likely_replicas(config.plan, local_ranks.machine()), config.plan, local_ranks
-        ) as pool:
+        replicas = likely_replicas(config.plan, local_ranks.machine())
+        with ReplicaPool(replicas, config.plan, local_ranks) as pool:
             context = _prepare(pool, config, lock, stored, log, digest, began, accept_changed_data)
             if config.time_limit:
                 context = with_deadlines(pool, context, log, is_new=not stored)
             elif not (stored or node):
                 note_long_run(pool, context, log)
-            if not stored:
-                job = context.job
-                for note in setting_notes(config, job.recipe, job.data_facts, job.model_facts):
-                    log(note)
-            if not context.checkpoint:
-                note_inheritance(context.job, log)
-            elif stored and changes:
-                stored_run.note_lr_change(stored.recipe, context.job.recipe, context.checkpoint.step, log)
+            _note_settings(config, context, stored, bool(changes), log)
             context = _with_other_machines(context, pool, node, lock, log) if node else _alone(context, log)
-            if context.job.model_facts.has_sync_batch_norm:
-                log(
-                    Note(
-                        "SyncBatchNorm runs as batch norm here, by the statistics of each slice. "
-                        "A larger --slice-size gives it more images."
-                    )
-                )
-            check_slices(context.job.recipe, context.job.model_facts)
+            _check_slices(context.job, log)
             context = dataclasses.replace(context, is_amended=bool(changes), finish_flag=finish_flag)
             finished = train_stages(pool, lock, context, log)
-        if config.time_limit:
-            log(closing_note(config.time_limit, finished))
-        log(finished)
-        if lock.held:
-            log.flush()
-            mark_finished(lock.folder.path, emit)
+        _record_result(finished, config, lock, log, emit)
         return finished
 
 
@@ -177,6 +145,39 @@ def resume(
         amendable=stored_run.EXTENDABLE,
         finish_flag=finish_flag,
     )
+
+
+@contextlib.contextmanager
+def _locked(
+    path: Path | None, config: TrainConfig, digest: str, node: NodeInfo | None, allow_other_files: bool
+) -> Iterator[RunLock]:
+    """Locks the run folder. Of several machines that share one, only the first holds the lock."""
+    if path:
+        lock = RunLock(path, allow_other_files=allow_other_files)
+    else:
+        lock = stored_run.lock_default_folder(config.recipe, digest, shared=bool(node))
+    with contextlib.closing(lock):
+        with contextlib.suppress(InputError, OSError):
+            spool_folder()  # whose lock says that the cache is in use
+        if not lock.held and not node:
+            raise lock.in_use_error()
+        yield lock
+
+
+def _final_result(stored: RunFolder, node: NodeInfo | None) -> Finished | None:
+    """Returns the result of a run that leaves this machine nothing to do."""
+    finished = stored_run.result_of(stored)
+    # Another machine's copy may be unfinished, and may need this one's last checkpoint.
+    return None if finished and node and stored_run.has_checkpoint_of(stored, finished.steps) else finished
+
+
+def _config_to_resume(
+    stored: RunFolder, config: TrainConfig, settings: RecipeOverrides, lock: RunLock
+) -> TrainConfig:
+    if stored.recipe.data.frames == str(stored.path / COPIED_FILES["frames"]):
+        # They are read at each validation, and the folder may have been renamed by then.
+        settings = settings | {"frames": str(lock.folder.path / COPIED_FILES["frames"])}
+    return stored_run.with_stored_options(stored, dataclasses.replace(config, recipe=settings))
 
 
 def _show_stored_result(finished: Finished, lock: RunLock, tracker: str | None, emit: EventSink) -> None:
@@ -216,6 +217,41 @@ def _prepare(
         began=began,
         checkpoint=newest_valid(lock.folder.path, emit, rename_corrupt=lock.held),
     )
+
+
+def _note_settings(
+    config: TrainConfig, context: RunContext, stored: RunFolder | None, is_amended: bool, emit: EventSink
+) -> None:
+    job = context.job
+    if not stored:
+        for note in setting_notes(config, job.recipe, job.data_facts, job.model_facts):
+            emit(note)
+    if not context.checkpoint:
+        note_inheritance(job, emit)
+    elif stored and is_amended:
+        stored_run.note_lr_change(stored.recipe, job.recipe, context.checkpoint.step, emit)
+
+
+def _check_slices(job: ResolvedJob, emit: EventSink) -> None:
+    if job.model_facts.has_sync_batch_norm:
+        emit(
+            Note(
+                "SyncBatchNorm runs as batch norm here, by the statistics of each slice. "
+                "A larger --slice-size gives it more images."
+            )
+        )
+    check_slices(job.recipe, job.model_facts)
+
+
+def _record_result(
+    finished: Finished, config: TrainConfig, lock: RunLock, log: EventLog, emit: EventSink
+) -> None:
+    if config.time_limit:
+        log(closing_note(config.time_limit, finished))
+    log(finished)
+    if lock.held:
+        log.flush()
+        mark_finished(lock.folder.path, emit)
 
 
 def _alone(context: RunContext, emit: EventSink) -> RunContext:

@@ -4,11 +4,11 @@ import dataclasses
 import math
 import statistics
 
-from abreast.config.errors import InputError, RunError
 from abreast.config.plan import Plan
-from abreast.engine.messages import BeginTrials, ProfileSlice
+from abreast.engine.messages import ProfileSlice
 from abreast.engine.replica_pool import ReplicaPool
 from abreast.planner.job import ResolvedJob
+from abreast.planner.slice_cost import measured_after_training
 from abreast.planner.speed_options import fastest_precision
 from abreast.runs.compute_profile import ComputeProfile
 from abreast.runs.events import EventSink, TimesReported
@@ -73,11 +73,5 @@ def compute_profile_after_training(
         return None
     image_seconds = (mean.features or mean.slices) / max(1, mean.images)
     run_seconds = math.inf if is_asked else sum(mean.ledger.values())
-    if not (request := slice_profiling(job, plan, image_seconds, run_seconds)):
-        return None
-    try:
-        pool.request_all(BeginTrials(1), lambda _: None)
-        return profile_compute(pool, request, lambda _: None)
-    except (InputError, RunError):  # the training has succeeded, and `why` says what it does not know
-        pool.restart()
-        return None
+    request = slice_profiling(job, plan, image_seconds, run_seconds)
+    return measured_after_training(pool, profile_compute, request) if request else None

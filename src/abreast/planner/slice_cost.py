@@ -2,6 +2,8 @@
 
 import dataclasses
 import statistics
+from collections.abc import Callable
+from typing import TypeVar
 
 from abreast.config.errors import InputError, RunError
 from abreast.config.plan import Plan
@@ -12,6 +14,9 @@ from abreast.planner.slice_size import max_slice_size
 from abreast.runs.events import EventSink, TimesReported
 from abreast.runs.ledger import mean_times
 from abreast.runs.records import SliceCost
+
+Request = TypeVar("Request")
+Result = TypeVar("Result")
 
 BUDGET_SHARE = 0.02  # of the run
 MIN_BUDGET_SECONDS = 0.6
@@ -80,11 +85,16 @@ def slice_cost_after_training(
     """Measures a run that had no trials, on the model that it has just saved. That needs no second model."""
     mean = mean_times(reported.times)
     request = slice_timing(job, plan, mean.slices / max(1, mean.images), sum(mean.ledger.values()))
-    if not request:
-        return None
+    return measured_after_training(pool, measure_slice_cost, request) if request else None
+
+
+def measured_after_training(
+    pool: ReplicaPool, measure: Callable[[ReplicaPool, Request, EventSink], Result], request: Request
+) -> Result | None:
+    """Measures the model that a run has just saved. Returns None if that fails."""
     try:
         pool.request_all(BeginTrials(1), lambda _: None)
-        return measure_slice_cost(pool, request, lambda _: None)
+        return measure(pool, request, lambda _: None)
     except (InputError, RunError):  # the training has succeeded, and `why` says what it does not know
         pool.restart()
         return None

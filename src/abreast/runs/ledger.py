@@ -156,17 +156,9 @@ class PhaseTimer:
         self.collective_seconds: list[float] = []  # of each collective that is still all in `peers`
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)
 
-    @contextlib.contextmanager
-    def phase(self, account: Account) -> Iterator[None]:
+    def phase(self, account: Account) -> contextlib.AbstractContextManager[None]:
         """Times a block. The outermost block wins: reading images for validation counts as `eval`."""
-        if self._marks[-1][0] != "other":
-            yield
-            return
-        self._change_to(account)
-        try:
-            yield
-        finally:
-            self._change_to("other")
+        return self.interruption("other", account)
 
     @contextlib.contextmanager
     def interruption(self, of: Account, account: Account) -> Iterator[None]:
