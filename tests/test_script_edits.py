@@ -1,7 +1,10 @@
 """What the profiler makes of real scripts' batches, loaders and trainers, and the edits that it advises."""
 
 import dataclasses
+import inspect
 import json
+import os
+import pkgutil
 import re
 import runpy
 import sys
@@ -10,6 +13,7 @@ import types
 import typing
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -193,6 +197,58 @@ def test_an_edit_is_the_scripts_flag_or_else_an_argument(library, source, change
 )
 def test_a_loader_that_a_trainer_creates_is_changed_through_the_trainer(library, source, text):
     assert editor_of(source, library, on_gpus=True).edit(WORKERS, line(2)).text == text
+
+
+@pytest.mark.parametrize(
+    ("library", "on_gpus", "change", "text"),
+    [
+        ("ultralytics", True, "bf16", "At train.py:1, pass amp=True to train()."),
+        ("ultralytics", False, "bf16", "Ultralytics has no setting for this."),
+        # It builds the model anew, and undoes `requires_grad_(False)`.
+        ("ultralytics", True, "cuda_graphs", 'At train.py:1, pass compile="reduce-overhead" to train().'),
+        ("ultralytics", True, "freeze_backbone", "In train() at train.py:1, set freeze= to"),
+        ("transformers", True, "channels_last", "If it is not a PreTrainedModel"),
+        ("lightning.pytorch", True, "cuda_graphs", "on the module that training_step calls"),
+    ],
+)
+def test_an_edit_that_a_trainer_would_undo_or_refuse_is_not_advised(library, on_gpus, change, text):
+    assert text in editor_of("train(); fit()", library, on_gpus=on_gpus).edit({change: True}).text
+
+
+def advised_arguments(library, change, on_gpus):
+    text = Editor(EditPoints(library, line(1)), on_gpus).edit({change: 2}).text
+    call = re.fullmatch(r"Pass (.*) to \w+\(\)\.", text)
+    return eval(f"dict({call[1]})", {"DataLoaderConfiguration": dict}) if call else {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "constructor"),
+    [
+        ("transformers", "transformers:TrainingArguments"),
+        ("lightning", "lightning:Trainer"),
+        ("fabric", "lightning:Fabric"),
+        ("accelerate", "accelerate:Accelerator"),
+    ],
+)
+def test_a_trainer_has_every_argument_that_is_advised(library, constructor):
+    advised = {
+        keyword
+        for change in typing.get_args(Change)
+        for on_gpus in (False, True)
+        for keyword in advised_arguments(library, change, on_gpus)
+    }
+    assert advised
+    assert advised <= inspect.signature(pkgutil.resolve_name(constructor)).parameters.keys()
+
+
+@pytest.mark.slow
+def test_transformers_accepts_the_advised_precision():
+    from transformers import TrainingArguments
+
+    with mock.patch.dict(os.environ):
+        assert TrainingArguments("out", **advised_arguments("transformers", "bf16", False)).bf16
+    assert advised_arguments("transformers", "fp16", True) == {"fp16": True, "bf16": False}
 
 
 def test_a_switch_that_is_on_already_is_not_advised():

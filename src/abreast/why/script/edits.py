@@ -118,8 +118,9 @@ _PLAIN: dict[Change, str] = {
 class _Trainer:
     """How a library that takes the optimizer's steps is configured.
 
-    Each of the `changes` is `keyword=value` for its `constructor`, or a sentence, or empty if the library
-    does that anyway. In a sentence, {where} is the constructor's call and {entry} the line that trains.
+    Each of the `changes` is one or more `keyword=value` for its `constructor`, or a sentence, or empty if the
+    library does that anyway. In a sentence, {where} is the constructor's call and {entry} the line that
+    trains.
     """
 
     name: str
@@ -128,6 +129,15 @@ class _Trainer:
     parser: str = ""  # a class with which a script takes the constructor's arguments from its command line
     flag: str = ""  # how such an argument is written there
     runs_the_loop: bool = True
+    # These replace `changes` without a CUDA GPU. A script's flag cannot stand in for a sentence here.
+    without_cuda: Mapping[Change, str] = dataclasses.field(default_factory=dict)
+
+
+_NO_SETTING = "{name} has no setting for this."
+_BEST_MODEL = (
+    "With load_best_model_at_end, both strategies must be the same, and save_steps a multiple of eval_steps."
+)
+_IN_LIGHTNING_MODULE = "In the LightningModule's __init__, call `%s` on the module that training_step calls."
 
 
 def _callback(event: str, action: str) -> str:
@@ -145,22 +155,29 @@ _TRAINERS = {
             "prefetch_factor": "dataloader_prefetch_factor={value}",
             "threads": "Run the script with `OMP_NUM_THREADS={value}`.",
             "bf16": "bf16=True",
-            "fp16": "fp16=True",
+            "fp16": "fp16=True, bf16=False",  # it refuses to have both
             "fp32": "In {where}, turn bf16 and fp16 off.",
+            "channels_last": (
+                _PLAIN["channels_last"] + " If it is not a PreTrainedModel, do that to the images in its "
+                "forward instead, or the Trainer cannot save it."
+            ),
             "compile": "torch_compile=True",
+            "cuda_graphs": 'torch_compile_mode="reduce-overhead"',
             "fused_optimizer": 'optim="adamw_torch_fused"',
             "non_blocking": 'In {where}, set "non_blocking" in accelerator_config.',
             "use_gpu": "use_cpu=False",
             "gpus": "Launch the script with `torchrun --nproc-per-node {value}`.",
             "accumulate": "In {where}, double gradient_accumulation_steps.",
-            "save_less": 'In {where}, set save_strategy to "steps", and raise save_steps.',
+            "save_less": 'In {where}, set save_strategy to "steps", and raise save_steps. ' + _BEST_MODEL,
             "validate_less": (
-                'In {where}, set eval_strategy to "steps", with eval_steps to validate a quarter as often.'
+                'In {where}, set eval_strategy to "steps", with eval_steps to validate a quarter as often. '
+                + _BEST_MODEL
             ),
             "freeze_norms": "In a subclass of Trainer, begin compute_loss by calling .eval() on {value}.",
         },
         parser="HfArgumentParser",
         flag="--{keyword} {value}",
+        without_cuda={"bf16": "bf16=True, use_cpu=True"},  # it refuses bf16 alone
     ),
     "lightning": _Trainer(
         "Lightning",
@@ -170,7 +187,9 @@ _TRAINERS = {
             "bf16": 'precision="bf16-mixed"',
             "fp16": 'precision="16-mixed"',
             "fp32": 'precision="32-true"',
-            "compile": "Before {entry}, add `model = torch.compile(model)`.",
+            # Lightning never calls the LightningModule itself, and LightningCLI has no line that builds it.
+            "compile": _IN_LIGHTNING_MODULE % ".compile()",
+            "cuda_graphs": _IN_LIGHTNING_MODULE % '.compile(mode="reduce-overhead")',
             "cudnn_benchmark": "benchmark=True",
             "fused_optimizer": "In configure_optimizers, pass fused=True to the optimizer.",
             "non_blocking": "",
@@ -198,14 +217,20 @@ _TRAINERS = {
         {
             "num_workers": "workers={value}",
             "persistent_workers": "",
+            "pin_memory": _NO_SETTING,
+            "prefetch_factor": _NO_SETTING,
+            "fused_optimizer": _NO_SETTING,
             "threads": _callback("on_train_start", "torch.set_num_threads({value})"),
-            "bf16": "amp=True",
+            "bf16": "amp=True",  # which is fp16, but older releases have no bf16
             "fp16": "amp=True",
             "fp32": "amp=False",
+            # It trains a new copy of the model, so what a script does to its own has no effect.
             "channels_last": _callback(
                 "on_train_start", "trainer.model.to(memory_format=torch.channels_last)"
             ),
             "compile": "compile=True",
+            "cuda_graphs": 'compile="reduce-overhead"',
+            "freeze_backbone": "In {where}, set freeze= to the index of the model's last layer, its head.",
             "image_size": "imgsz={value}",
             "non_blocking": "",
             "cache_images": 'cache="ram"',
@@ -217,6 +242,11 @@ _TRAINERS = {
             "validate_less": "val=False",
         },
         flag="{keyword}={value}",
+        without_cuda={
+            "num_workers": "Ultralytics ignores workers= without a CUDA GPU. "
+            + _callback("on_pretrain_routine_start", 'setattr(trainer.args, "workers", {value})'),
+            "bf16": _NO_SETTING,  # it ignores amp=True, and refuses amp="bf16"
+        },
     ),
     "accelerate": _Trainer(
         "Accelerate",
@@ -232,9 +262,13 @@ _TRAINERS = {
             "distributed_sampler": "Pass the DataLoader{at} through accelerator.prepare.",
             "no_sync": (
                 "Run the forward and backward pass inside `with accelerator.accumulate(model):`, which "
-                "calls no_sync() for all but the last micro-batch of a step."
+                "calls no_sync() for all but the last micro-batch of a step. In {where}, set "
+                "gradient_accumulation_steps to their number."
             ),
-            "accumulate": "In {where}, double gradient_accumulation_steps.",
+            "accumulate": (
+                "In {where}, double gradient_accumulation_steps. The loop's body must be inside "
+                "`with accelerator.accumulate(model):`."
+            ),
         },
         runs_the_loop=False,
     ),
@@ -247,7 +281,10 @@ _TRAINERS = {
             "fp32": 'precision="32-true"',
             "non_blocking": "",
             "use_gpu": 'accelerator="gpu"',
-            "gpus": "devices={value}",
+            "gpus": "In {where}, set devices={value}. The script must then call fabric.launch().",
+            "accumulate": (
+                "Double the batch size of each rank, or accumulate two batches with fabric.no_backward_sync."
+            ),
             "distributed_sampler": "Pass the DataLoader{at} through fabric.setup_dataloaders.",
             "no_sync": (
                 "Run the forward and backward pass inside `with fabric.no_backward_sync(model):` for all but "
@@ -257,9 +294,6 @@ _TRAINERS = {
         runs_the_loop=False,
     ),
 }
-_ULTRALYTICS_WORKERS_WITHOUT_CUDA = "Ultralytics ignores workers= without a CUDA GPU. " + _callback(
-    "on_pretrain_routine_start", 'setattr(trainer.args, "workers", {value})'
-)
 # These need no access to the loop, so they can be made in any script.
 _MADE_BEFORE_TRAINING = (
     "channels_last",
@@ -296,7 +330,7 @@ class Editor:
 
         `site` is the line at which the profiler has seen what is to change, such as the DataLoader.
         """
-        parts = [self._part(change, value, site) for change, value in changes.items()]
+        parts = [part for change, value in changes.items() for part in self._parts(change, value, site)]
         items: dict[str, list[str]] = {}
         for part in parts:
             items.setdefault(part.sentence, []).append(part.item)
@@ -306,6 +340,10 @@ class Editor:
         )
         where = next((part.site for part in parts if part.site), self.own_line(site))
         return Edit(" ".join(filter(None, sentences)), where)
+
+    def can_make(self, change: Change) -> bool:
+        """False if the script's trainer is known to leave no way to make this change."""
+        return self._template(change) != _NO_SETTING
 
     def own_line(self, site: SourceLine | None) -> SourceLine | None:
         """Returns `site`, unless it is inside a library, as it is if no code of the user's was running."""
@@ -327,35 +365,38 @@ class Editor:
         library = self.points.library
         return _TRAINERS.get(library, _Trainer(library, "", {})) if library else None
 
-    def _part(self, change: Change, value: object, site: SourceLine | None) -> _Part:
-        trainer, is_in_library = self._trainer, bool(self.library_at(site))
-        template = trainer.changes.get(change) if trainer else None
-        if self.points.library == "ultralytics" and change == "num_workers" and not self.on_gpus:
-            template = _ULTRALYTICS_WORKERS_WITHOUT_CUDA
+    def _template(self, change: Change) -> str | None:
+        if not (trainer := self._trainer):
+            return None
+        return {**trainer.changes, **({} if self.on_gpus else trainer.without_cuda)}.get(change)
+
+    def _parts(self, change: Change, value: object, site: SourceLine | None) -> list[_Part]:
+        trainer, is_in_library, template = self._trainer, bool(self.library_at(site)), self._template(change)
         if change in _LOADER_ARGUMENTS:
             call = self._loader_call(site)
             if self.own_line(site) and (call or not (is_in_library or template is not None)):
-                return self._loader_argument(change, value, site, call)
+                return [self._loader_argument(change, value, site, call)]
         elif change in _MADE_AT_THE_SITE and not is_in_library:
             template = None
         if trainer and template and re.match(r"\w+=", template):
-            return self._trainer_argument(trainer, change, value, template.format(value=value))
-        if template not in ("", _ULTRALYTICS_WORKERS_WITHOUT_CUDA) and (flag := self._flag(change, value)):
-            return flag
+            return self._trainer_arguments(trainer, change, value, template.format(value=value).split(", "))
+        flag_can_work = template not in ("", _NO_SETTING, *(trainer.without_cuda.values() if trainer else ()))
+        if flag_can_work and (flag := self._flag(change, value)):
+            return [flag]
         if trainer and template is not None:
-            return self._trainer_sentence(trainer, template, value, site)
+            return [self._trainer_sentence(trainer, template, value, site)]
         if trainer and is_in_library and not (self.points.entry and change in _MADE_BEFORE_TRAINING):
-            return self._unknown_setting(trainer, change, value)
+            return [self._unknown_setting(trainer, change, value)]
         site = None if is_in_library else self.own_line(site)
         if change in _LOADER_ARGUMENTS:
-            return _Part("Where the DataLoader is created, pass {}.", f"{change}={value}")
+            return [_Part("Where the DataLoader is created, pass {}.", f"{change}={value}")]
         sentence = _PLAIN[change].format(
             value=value,
             at=f" at {site}" if site else "",
             site_or_start=site or "the start of the script",
             device="cuda" if self.on_gpus else "cpu",
         )
-        return _Part(sentence, site=site)
+        return [_Part(sentence, site=site)]
 
     def _loader_call(self, site: SourceLine | None) -> SourceCall | None:
         """Returns the call on that line that takes a DataLoader's arguments, and is not the trainer's."""
@@ -374,11 +415,16 @@ class Editor:
         flag = self._flag(change, value, call, keyword)
         return flag or _Part(f"At {site}, pass {{}}.", f"{keyword}={value}", site)
 
-    def _trainer_argument(self, trainer: _Trainer, change: Change, value: object, argument: str) -> _Part:
-        keyword, _, text = argument.partition("=")
+    def _trainer_arguments(
+        self, trainer: _Trainer, change: Change, value: object, arguments: list[str]
+    ) -> list[_Part]:
+        """A script's flag can stand in for the first argument. The others only allow its change."""
         call = self._constructor_call(trainer)
-        if flag := self._flag(change, value, call, keyword):
-            return flag
+        first, *others = (self._trainer_argument(trainer, call, argument) for argument in arguments)
+        return [self._flag(change, value, call, arguments[0].partition("=")[0]) or first, *others]
+
+    def _trainer_argument(self, trainer: _Trainer, call: SourceCall | None, argument: str) -> _Part:
+        keyword, _, text = argument.partition("=")
         if call:
             return _Part(f"At {call.site}, pass {{}} to {call.callee}().", argument, call.site)
         if self._takes_command_line(trainer):
@@ -397,7 +443,11 @@ class Editor:
             where = "the command line" if self._takes_command_line(trainer) else f"{trainer.constructor}()"
         site = self.own_line(site)
         sentence = template.format(
-            value=value, where=where, entry=entry or "training", at=f" at {site}" if site else ""
+            name=trainer.name,
+            value=value,
+            where=where,
+            entry=entry or "training",
+            at=f" at {site}" if site else "",
         )
         if call and "{where}" in template:
             return _Part(sentence, site=call.site)

@@ -125,7 +125,7 @@ def slow_copy(script: ScriptMeasurements) -> Iterator[ScoredFinding]:
         f"{script.percent(lost)} of the time is spent between getting a batch and calling the "
         f"model{mostly_at(site)}."
     )
-    if loader and not loader.is_pinned:
+    if loader and not loader.is_pinned and script.editor.can_make("pin_memory"):
         edit = script.editor.edit({"pin_memory": True, "non_blocking": True}, loader.site)
         finding = Finding("copy", text, edit.text, settings={"pin_memory": True}, site=edit.site)
     elif script.editor.library_at(site):
