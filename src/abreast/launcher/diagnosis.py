@@ -31,20 +31,18 @@ from abreast.hardware.shared_memory import SharedArray
 from abreast.launcher.job import resolve_job, shared_cache
 from abreast.launcher.load_monitor import train_with_load
 from abreast.launcher.planning import PlanningResult, make_plan, plan_by_rule
-from abreast.planner.compute_profile import compute_profile_after_training
+from abreast.planner.after_training import ModelMeasurements, measure_after_training
 from abreast.planner.job import ResolvedJob
 from abreast.planner.rules import likely_replicas
-from abreast.planner.slice_cost import slice_cost_after_training
 from abreast.planner.slice_size import check_slices
 from abreast.planner.speed_options import SPEED_OPTIONS
 from abreast.planner.trials import TrialCache
-from abreast.runs.compute_profile import ComputeProfile
 from abreast.runs.events import Event, EventSink, Note, Preparing, Progress, TimesReported
 from abreast.runs.folder import open_run
 from abreast.runs.ledger import Span
 from abreast.runs.lock import RunLock, is_locked
 from abreast.runs.logs import read_events
-from abreast.runs.records import SliceCost, StartRecord, Timeline
+from abreast.runs.records import PlanRecord, StartRecord, Timeline
 from abreast.runs.serialization import read_record
 from abreast.why.diagnosis import Diagnosis, diagnose
 from abreast.why.finding import MIN_GAIN, Finding
@@ -116,13 +114,13 @@ class ShortRunBenchmark:
         record = PlanningResult(plan).record(config, job)
         return RunMeasurements(job.recipe, record, results[0].times, data.train_images, first_step=None)
 
-    def slice_cost(self, last: RunMeasurements) -> SliceCost | None:
-        """Measures on the model of the `last` short run."""
-        return slice_cost_after_training(self._pool, self._job, last.plan, last.reported)
-
-    def compute_profile(self, last: RunMeasurements) -> ComputeProfile | None:
-        """Profiles the model of the `last` short run, whatever the length of the real one."""
-        return compute_profile_after_training(self._pool, self._job, last.plan, last.reported, is_asked=True)
+    def completed(self, record: PlanRecord, last: RunMeasurements) -> PlanRecord:
+        """Returns `record` with the measurements that it lacks, made on the model of the `last` short run."""
+        known = ModelMeasurements(record.slice_cost, record.compute_profile)
+        cost, profile = measure_after_training(
+            self._pool, self._job, last.plan, last.reported, known, is_asked=True
+        )
+        return dataclasses.replace(record, slice_cost=cost, compute_profile=profile)
 
 
 def _subset(dataset: Dataset, scale: float, number: int) -> Dataset:
@@ -186,10 +184,9 @@ def why_recipe(
             )
         )
         record = dataclasses.replace(
-            observed.plan,
-            slice_cost=planned.slice_cost or benchmark.slice_cost(observed),
-            compute_profile=planned.compute_profile or benchmark.compute_profile(observed),
+            observed.plan, slice_cost=planned.slice_cost, compute_profile=planned.compute_profile
         )
+        record = benchmark.completed(record, observed)
         diagnosis, spans = diagnose(dataclasses.replace(observed, plan=record)), benchmark.spans
         if try_remedies:
             diagnosis = _measure_remedies(diagnosis, benchmark, job, emit)
@@ -264,12 +261,7 @@ def _measure_remedies(
 
     baseline = measure("as it was", {})
     if not (run.plan.slice_cost and run.plan.compute_profile):
-        record = dataclasses.replace(
-            run.plan,
-            model=baseline.plan.model,
-            slice_cost=run.plan.slice_cost or benchmark.slice_cost(baseline),
-            compute_profile=run.plan.compute_profile or benchmark.compute_profile(baseline),
-        )
+        record = benchmark.completed(dataclasses.replace(run.plan, model=baseline.plan.model), baseline)
         run = dataclasses.replace(run, plan=record)
         diagnosis = diagnose(run)
     findings = list(map(measured, diagnosis.findings))

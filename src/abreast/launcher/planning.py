@@ -109,16 +109,19 @@ def make_plan(
 
     trial_cache = TrialCache(job, refresh=bool(overrides.tune))
     if not is_tuned:
-        return _with_checked_kernels(by_rule, overrides, job, trials_from)
+        with pool.startup.part("kernel checks"):
+            return _with_checked_kernels(by_rule, overrides, job, trials_from)
     if by_rule.low_memory:  # the trials of the speed options would not fit
-        return _fastest_that_fits(pool, fitting, job, trials_from)
+        with pool.startup.part("trials"):
+            return _fastest_that_fits(pool, fitting, job, trials_from)
     # --compile is left out of the trials, each of which would run the compiler again.
     baseline = dataclasses.replace(baseline_plan(by_rule, overrides), compile=False)
     trials = trials_from(baseline)
     rest_of_job = dataclasses.replace(job, recipe=dataclasses.replace(job.recipe, steps=steps_left))
     tuner = Tuner(baseline, overrides, rest_of_job, trials, cache.use if cache else WHOLE_DATA, max_seconds)
     try:
-        tuner.tune()
+        with pool.startup.part("trials"):
+            tuner.tune()
     except ReplicaError as error:
         if error.kind != "memory" or baseline.precision == by_rule.precision:
             raise
@@ -130,11 +133,11 @@ def make_plan(
         overrides = overrides.with_defaults({"resident": False})
     overrides = overrides.with_defaults({"loader_workers": plan.loader_workers})
     plan = _completed(plan, overrides, job, tuner.images_per_second)
-    slice_cost = trials.slice_cost(tuner.plan)
     # Once CUDA's tracing has been on, it may slow every later kernel launch. So a GPU is profiled at the end.
-    profile = (
-        None if plan.on_gpus or max_seconds < MIN_SECONDS_TO_PROFILE else trials.compute_profile(tuner.plan)
-    )
+    profiles_now = not plan.on_gpus and max_seconds >= MIN_SECONDS_TO_PROFILE
+    with pool.startup.part("profiling"):
+        slice_cost = trials.slice_cost(tuner.plan)
+        profile = trials.compute_profile(tuner.plan) if profiles_now else None
     return PlanningResult(plan, tuple(tuner.decisions), trials.elapsed_seconds, slice_cost, profile)
 
 

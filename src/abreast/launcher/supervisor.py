@@ -37,12 +37,11 @@ from abreast.launcher.multi_node import Agreed
 from abreast.launcher.planning import PlanningResult, make_plan, measure_placement
 from abreast.launcher.setting_notes import plan_notes
 from abreast.launcher.stored_run import MANIFEST
-from abreast.planner.compute_profile import compute_profile_after_training
+from abreast.planner.after_training import ModelMeasurements, measure_after_training
 from abreast.planner.devices import select_devices, without_missing_gpus
 from abreast.planner.job import ResolvedJob
 from abreast.planner.retry_policy import RetryPolicy
 from abreast.planner.rules import choose_plan
-from abreast.planner.slice_cost import slice_cost_after_training
 from abreast.planner.slice_size import small_slice_advice
 from abreast.planner.speed_options import (
     allows_activation_checkpointing,
@@ -200,10 +199,9 @@ class Supervisor:
         seconds = deadline.limit.seconds_left() if deadline else math.inf
         if job.recipe.first_step and not checkpoint:  # which has ended with this model
             weights = folder.path / WEIGHTS_FILE
-        with self._pool.startup.part("trials"):
-            self._planned = self._planned or make_plan(
-                self._pool, self._overrides, job, self._cache, self._emit, checkpoint, seconds
-            )
+        self._planned = self._planned or make_plan(
+            self._pool, self._overrides, job, self._cache, self._emit, checkpoint, seconds
+        )
         plan = self._planned.plan
         saved_step = agreed.step if agreed else checkpoint.step if checkpoint else 0
         step = saved_step or job.recipe.first_step or job.recipe.init.step
@@ -216,7 +214,8 @@ class Supervisor:
             source_rank=agreed.source if agreed else 0,
         )
         if self._overrides.log_placement and step < job.recipe.steps:
-            self._placement = measure_placement(self._pool, workload, job, self._emit)
+            with self._pool.startup.part("profiling"):
+                self._placement = measure_placement(self._pool, workload, job, self._emit)
         self._pool.prepare(workload, self._emit)
         if self._lock.held:
             self._write_folder(self._planned)
@@ -263,19 +262,19 @@ class Supervisor:
         if results[0].interrupted or deadline:  # the time has been spent on training
             return results
         began = time.monotonic()
-        with self._pool.startup.part("trials"):
+        with self._pool.startup.part("profiling"):
             self._complete_plan_record(self._planned, results[0].times)
-        seconds = time.monotonic() - began  # in the ledger it counts as start-up, like every other trial
+        seconds = (
+            time.monotonic() - began
+        )  # in the ledger it counts as start-up, which every run pays for once
         return [dataclasses.replace(each, times=_with_more_startup(each.times, seconds)) for each in results]
 
     def _complete_plan_record(self, planned: PlanningResult, times: TimesReported) -> None:
         """Adds to plan.json what the trials have not measured, and `abreast why` needs."""
-        arguments, restarts = (self._pool, self._job, planned.plan, times), self._pool.restarts
-        cost, profile = planned.slice_cost or slice_cost_after_training(*arguments), planned.compute_profile
-        if not profile and self._pool.restarts == restarts:  # new replicas would have no model
-            profile = compute_profile_after_training(*arguments)
-        if (measured := dataclasses.replace(planned, slice_cost=cost, compute_profile=profile)) != planned:
-            self._rewrite_plan(measured)
+        known = ModelMeasurements(planned.slice_cost, planned.compute_profile)
+        cost, profile = measure_after_training(self._pool, self._job, planned.plan, times, known)
+        if (cost, profile) != known:
+            self._rewrite_plan(dataclasses.replace(planned, slice_cost=cost, compute_profile=profile))
 
     def _with_startup_parts(self, reported: TimesReported, plan: Plan) -> TimesReported:
         """The rest of start-up was spent in the replicas, after they were told to train."""

@@ -1,24 +1,20 @@
 """Has the replicas profile one slice for `abreast why`, within a small share of a run's time."""
 
 import dataclasses
-import math
 import statistics
 
 from abreast.config.plan import Plan
 from abreast.engine.messages import ProfileSlice
 from abreast.engine.replica_pool import ReplicaPool
 from abreast.planner.job import ResolvedJob
-from abreast.planner.slice_cost import measured_after_training
 from abreast.planner.speed_options import fastest_precision
 from abreast.runs.compute_profile import ComputeProfile
-from abreast.runs.events import EventSink, TimesReported
-from abreast.runs.ledger import mean_times
+from abreast.runs.events import EventSink
 
 BUDGET_SHARE = 0.01  # of the run
 MIN_BUDGET_SECONDS = 0.05
 MAX_BUDGET_SECONDS = 5.0
 MAX_SHARE = 0.05  # of the run, for a model whose smallest slice exceeds the budget
-MIN_COMPUTE_SECONDS = 0.2  # of a whole run. Below this, profiling would take about as long again
 MAX_PASSES = 4
 MIN_IMAGES = 2  # for one, torch picks other kernels
 
@@ -59,19 +55,3 @@ def profile_compute(pool: ReplicaPool, request: ProfileSlice, emit: EventSink) -
         for dtype, peak in profiles[0].peaks.items()
     }
     return dataclasses.replace(profiles[0], peaks=peaks)
-
-
-def compute_profile_after_training(
-    pool: ReplicaPool, job: ResolvedJob, plan: Plan, reported: TimesReported, *, is_asked: bool = False
-) -> ComputeProfile | None:
-    """Profiles the model that a run has just saved, so that nothing here can change its result.
-
-    With `is_asked`, the user is waiting for this very measurement, so it gets the budget of a long run.
-    """
-    mean = mean_times(reported.times)
-    if mean.slices < MIN_COMPUTE_SECONDS and not is_asked:
-        return None
-    image_seconds = (mean.features or mean.slices) / max(1, mean.images)
-    run_seconds = math.inf if is_asked else sum(mean.ledger.values())
-    request = slice_profiling(job, plan, image_seconds, run_seconds)
-    return measured_after_training(pool, profile_compute, request) if request else None

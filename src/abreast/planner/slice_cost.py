@@ -2,21 +2,14 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable
-from typing import TypeVar
 
-from abreast.config.errors import InputError, RunError
 from abreast.config.plan import Plan
-from abreast.engine.messages import BeginTrials, TimeSlices
+from abreast.engine.messages import TimeSlices
 from abreast.engine.replica_pool import ReplicaPool
 from abreast.planner.job import ResolvedJob
 from abreast.planner.slice_size import max_slice_size
-from abreast.runs.events import EventSink, TimesReported
-from abreast.runs.ledger import mean_times
+from abreast.runs.events import EventSink
 from abreast.runs.records import SliceCost
-
-Request = TypeVar("Request")
-Result = TypeVar("Result")
 
 BUDGET_SHARE = 0.02  # of the run
 MIN_BUDGET_SECONDS = 0.6
@@ -77,24 +70,3 @@ def measure_slice_cost(pool: ReplicaPool, request: TimeSlices, emit: EventSink) 
     alone = pool.request_rank0(dataclasses.replace(request, sizes=(large,)), emit)
     contention = replies[0][large] / alone[large]
     return dataclasses.replace(cost, contention=contention) if contention >= MIN_CONTENTION else cost
-
-
-def slice_cost_after_training(
-    pool: ReplicaPool, job: ResolvedJob, plan: Plan, reported: TimesReported
-) -> SliceCost | None:
-    """Measures a run that had no trials, on the model that it has just saved. That needs no second model."""
-    mean = mean_times(reported.times)
-    request = slice_timing(job, plan, mean.slices / max(1, mean.images), sum(mean.ledger.values()))
-    return measured_after_training(pool, measure_slice_cost, request) if request else None
-
-
-def measured_after_training(
-    pool: ReplicaPool, measure: Callable[[ReplicaPool, Request, EventSink], Result], request: Request
-) -> Result | None:
-    """Measures the model that a run has just saved. Returns None if that fails."""
-    try:
-        pool.request_all(BeginTrials(1), lambda _: None)
-        return measure(pool, request, lambda _: None)
-    except (InputError, RunError):  # the training has succeeded, and `why` says what it does not know
-        pool.restart()
-        return None

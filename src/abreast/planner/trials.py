@@ -356,7 +356,7 @@ class LiveTrials:
                 self._pool.form_group(plan, self._emit)
             # Not charged: NCCL takes seconds to connect, which would leave no budget for the other trials.
             began = time.monotonic()
-            with self._pool.startup.part("compilation" if plan.compile else "trials"):
+            with self._pool.startup.part("compilation") if plan.compile else contextlib.nullcontext():
                 value = json.loads(json.dumps(dataclasses.asdict(measure())))  # as the cache would return it
             result = TrialResult(time.monotonic() - began, value)
             is_repeatable = True

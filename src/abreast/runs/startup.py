@@ -19,6 +19,8 @@ StartupPart = Literal[
     "listing",
     "first frames",
     "trials",
+    "kernel checks",
+    "profiling",
     "connecting",
     "model",
     "weights",

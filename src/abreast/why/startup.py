@@ -33,6 +33,14 @@ _PARTS: dict[StartupPart, tuple[str, str]] = {
         "timing trials",
         "Their results are cached, so later runs of this model skip most. --no-tune skips them at once.",
     ),
+    "kernel checks": (
+        "building and checking our CPU kernels",
+        "Both are cached, so later runs of this model skip them.",
+    ),
+    "profiling": (
+        "measuring the model for `abreast why` or --log-placement",
+        "The measurements for `abreast why` take a few percent of a run, and --log-placement is optional.",
+    ),
     "connecting": (
         "connecting the replicas",
         "Start all machines at the same time. For GPUs, NCCL_DEBUG=INFO shows what takes the time.",
