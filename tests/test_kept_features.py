@@ -184,7 +184,7 @@ def test_another_split_and_seed_train_on_kept_features_to_the_same_head(colours)
     first = train(colours / "train", "first", f"{flags} --replicas 1")
     kept = train(colours / "train", "kept", f"{other} --replicas 2")
     fresh = train(colours / "train", "fresh", f"{other} --replicas 1 --cache-size 0")
-    speeds = [bool(run.get("backbone_images_per_second")) for run in (first, kept, fresh)]
+    speeds = [run["backbone_images_per_second"] > 0 for run in (first, kept, fresh)]
     assert speeds == [True, False, True]
     torch.testing.assert_close(weights("kept"), weights("fresh"))
     assert kept["metrics"]["val_loss"] == pytest.approx(fresh["metrics"]["val_loss"], rel=1e-4)

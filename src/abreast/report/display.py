@@ -17,6 +17,7 @@ from rich.text import Text
 from abreast.hardware.streams import safe_stderr
 from abreast.report.text import (
     BAR_WIDTH,
+    ON_CACHED_FEATURES,
     closing_lines,
     duration,
     is_skipped,
@@ -192,10 +193,12 @@ class _RecentProgress:
 
     def __init__(self, noun: str = "image") -> None:
         self._noun = noun
+        self._has_cached_features = False
         self._windows: dict[int, deque[Progress]] = defaultdict(lambda: deque(maxlen=PROGRESS_WINDOW))
         self.stepped: Stepped | None = None
 
     def add(self, progress: Progress) -> None:
+        self._has_cached_features |= progress.stage == "features"
         window = self._windows[progress.replica]
         if window and window[-1].stage != progress.stage:
             window.clear()
@@ -217,8 +220,9 @@ class _RecentProgress:
         seconds = training_seconds(last.ledger) - training_seconds(first.ledger)
         if seconds > 0:
             speed = (last.done - first.done) / seconds
+            on_what = ON_CACHED_FEATURES if self._has_cached_features and last.stage == "training" else ""
             parts += [
-                speed_text(speed, noun=self._noun),
+                speed_text(speed, noun=self._noun) + on_what,
                 f"{duration((last.total - last.done) / speed)} left",
             ]
         return ", ".join(parts)

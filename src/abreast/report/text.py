@@ -67,12 +67,16 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
+ON_CACHED_FEATURES = " on cached features"
+
+
 def speed_text(images_per_second: float, backbone_speed: float | None = None, noun: str = "image") -> str:
     """With a `backbone_speed`, the first figure counts cached features, which only the head gets."""
     text = f"{images_per_second:,.{1 if images_per_second < 100 else 0}f} {noun}s/s"
-    if backbone_speed:
-        text += f" on cached features ({speed_text(backbone_speed)} through the backbone)"
-    return text
+    if backbone_speed is None:
+        return text
+    computed = speed_text(backbone_speed) if backbone_speed else "no image went"
+    return f"{text}{ON_CACHED_FEATURES} ({computed} through the backbone)"
 
 
 def sample_noun(task: str) -> str:

@@ -120,9 +120,15 @@ class TimesReported:
 
     @property
     def backbone_images_per_second(self) -> float | None:
-        """The speed at which a frozen backbone has computed the cached features, if there are any."""
+        """The speed at which a frozen backbone has computed the cached features, if there are any.
+
+        It is 0 if an earlier run has computed all of them.
+        """
+        images = sum(times.images for times in self.times)
+        if self.steps and not images:
+            return 0.0
         seconds = max((times.features for times in self.times), default=0)
-        return sum(times.images for times in self.times) / seconds if seconds else None
+        return images / seconds if seconds else None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from abreast.why.text import (
     remedy_effects,
     rounded_speed,
     slice_cost_text,
+    speed_unit,
     speedup_text,
     verdict_text,
     without_startup,
@@ -111,9 +112,11 @@ def scaling_section(diagnosis: Diagnosis | Missing) -> Markup:
     """Returns a chart and a table of the speeds that are predicted for more devices."""
     if isinstance(diagnosis, Missing):
         return left_out(diagnosis.reason)
-    replicas = diagnosis.run.plan.replicas
-    devices_name = "GPUs" if diagnosis.run.plan.on_gpus else "replicas"
-    measured = f"{count(replicas, 'replica')} ran at {speed_text(diagnosis.run.reported.images_per_second)}"
+    run = diagnosis.run
+    replicas, reported = run.plan.replicas, run.reported
+    devices_name = "GPUs" if run.plan.on_gpus else "replicas"
+    speed = speed_text(reported.images_per_second, reported.backbone_images_per_second)
+    measured = f"{count(replicas, 'replica')} ran at {speed}"
     comparison = f" {speedup_text(diagnosis)}" if replicas > 1 else ""
     rows = (
         [str(p.devices), rounded_speed(p.same_batch), rounded_speed(p.grown_batch)]
@@ -123,7 +126,7 @@ def scaling_section(diagnosis: Diagnosis | Missing) -> Markup:
         "div",
         tag("p", with_code(f"{measured}.{comparison}")),
         table([devices_name, "same batch", "growing batch"], rows, "numbers"),
-        aside(f"Predicted from this run's ledger, in images/s. {slice_cost_text(diagnosis.run)}"),
+        aside(f"Predicted from this run's ledger, in {speed_unit(run)}. {slice_cost_text(run)}"),
     )
     return tag("div", _scaling_chart(diagnosis, devices_name), text, class_="pair")
 

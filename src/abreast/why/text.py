@@ -6,9 +6,18 @@ from pathlib import Path
 
 from abreast.config.errors import InputError
 from abreast.config.wording import count
-from abreast.report.text import duration, labelled_lines, ledger_lines, plan_text, speed_text, wrapped
+from abreast.report.text import (
+    ON_CACHED_FEATURES,
+    duration,
+    labelled_lines,
+    ledger_lines,
+    plan_text,
+    speed_text,
+    wrapped,
+)
 from abreast.runs.files import atomic_write
 from abreast.runs.ledger import PHASE_OF, Ledger, Span, training_seconds
+from abreast.why.compute import is_oversubscribed
 from abreast.why.diagnosis import Diagnosis
 from abreast.why.finding import MIN_SHARE, Finding
 from abreast.why.measurements import RunMeasurements
@@ -103,16 +112,24 @@ def why_lines(diagnosis: Diagnosis) -> Iterator[str]:
 def speedup_text(diagnosis: Diagnosis) -> str:
     """Compares a run of several replicas with one, and says how far that is known."""
     run, speedup = diagnosis.run, diagnosis.speedup
+    # The estimate leaves out the waiting for a core, which the run's own speed includes.
+    is_unlike = is_oversubscribed(run) and not diagnosis.one_device_is_measured
+    undisturbed = " That replica is taken never to wait for a core." if is_unlike else ""
     if diagnosis.speedup_is_upper_bound:
         return (
             f"The speed-up over one replica is not known, and is at most {speedup:.2f}: this run has not "
-            "timed slices of two sizes. `abreast why --try` measures it."
+            f"timed slices of two sizes. `abreast why --try` measures it.{undisturbed}"
         )
     origin = "measured" if diagnosis.one_device_is_measured else "estimated; `abreast why --try` measures it"
     return (
         f"That is {speedup:.2f} times one replica's {speed_text(diagnosis.one_device_speed)} with "
         f"--slice-size {slice_size_on(run, 1)} ({origin}): {speedup / run.plan.replicas:.0%} efficiency."
+        f"{undisturbed}"
     )
+
+
+def speed_unit(run: RunMeasurements) -> str:
+    return "images/s" + ("" if run.reported.backbone_images_per_second is None else ON_CACHED_FEATURES)
 
 
 def slice_cost_text(run: RunMeasurements) -> str:
@@ -132,7 +149,7 @@ def _milliseconds(seconds: float) -> str:
 def _scaling_table(diagnosis: Diagnosis) -> Iterator[str]:
     predictions = diagnosis.predictions
     devices_name = "GPUs" if diagnosis.run.plan.on_gpus else "replicas"
-    yield f"Predicted speed, in images/s, on {devices_name} like these:"
+    yield f"Predicted speed, in {speed_unit(diagnosis.run)}, on {devices_name} like these:"
     rows = {
         "devices": [str(prediction.devices) for prediction in predictions],
         "the same batch, split among them": [
