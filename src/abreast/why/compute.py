@@ -8,7 +8,7 @@ from abreast.config.wording import count
 from abreast.planner.slice_size import HIGH_FIXED_SHARE, scaled_batch
 from abreast.tasks.table import task_spec
 from abreast.why.contention import STOP_OTHER_PROGRAMS, other_programs
-from abreast.why.finding import Finding, RemedySettings, ScoredFinding, flag_finding
+from abreast.why.finding import MIN_SHARE, Finding, RemedySettings, ScoredFinding, flag_finding
 from abreast.why.measurements import RunMeasurements
 
 THREAD_EFFICIENCY = 0.8  # the throughput of one replica with N threads, relative to N replicas with one
@@ -52,9 +52,11 @@ def _wait_for_other_programs(run: RunMeasurements) -> float:
 def oversubscribed_cpu(run: RunMeasurements) -> Iterator[ScoredFinding]:
     plan = run.plan
     if not _has_cpu_contention(run):
-        # A replica that others keep waiting in its only thread is a straggler. That leaves these cases.
-        if plan.on_gpus or plan.threads > 1 or (run.load and run.load.stolen > run.load.others):
-            yield from other_programs(run, threads=plan.threads, on_cpu=not plan.on_gpus)
+        # A replica that others keep waiting long in its only thread is a straggler. That leaves these cases.
+        is_other_case = plan.on_gpus or plan.threads > 1 or (run.load and run.load.stolen > run.load.others)
+        for scored in other_programs(run, threads=plan.threads, on_cpu=not plan.on_gpus):
+            if is_other_case or scored.lost < MIN_SHARE * run.seconds:
+                yield scored
         return
     threads, cores = _threads_per_machine(run), plan.machine.usable_cores
     if threads <= cores:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from abreast.config.wording import count, listed
 from abreast.runs.cpu_load import CpuLoad
-from abreast.why.finding import MIN_SHARE, Finding, ScoredFinding
+from abreast.why.finding import Finding, ScoredFinding
 from abreast.why.measurements import Measurements
 
 MIN_CPUS = 0.05  # that are worth a mention
@@ -39,7 +39,7 @@ def other_programs(run: Measurements, *, threads: int, on_cpu: bool) -> Iterator
     elif threads == 1:
         waited = min(waited, longest_wait)
     stolen = _stolen_share(load) * run.seconds
-    if (lost := min(waited + stolen, run.seconds)) < MIN_SHARE * run.seconds:
+    if not (lost := min(waited + stolen, run.seconds)):
         return
     text = f"{load_text(load)} Training waited for a core up to {run.percent(lost)} of the time."
     remedy = STOP_OTHER_PROGRAMS if waited > stolen else USE_OWN_CORES

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from abreast.config.wording import count, listed
 from abreast.why import contention, savings
-from abreast.why.finding import MIN_GAIN, Finding, ScoredFinding, numbered
+from abreast.why.finding import MIN_GAIN, MIN_SHARE, Finding, ScoredFinding, numbered
 from abreast.why.script.edits import Change
 from abreast.why.script.loader_speed import relative_step_seconds
 from abreast.why.script.measurements import ScriptMeasurements, at
@@ -90,8 +90,9 @@ def other_programs(script: ScriptMeasurements) -> Iterator[ScoredFinding]:
     """They slow every phase down, and so do not decide the verdict."""
     threads = script.first.host.threads
     if not script.on_cpu or threads <= script.cores_per_process:  # or the waits are partly its own doing
-        for _, finding in contention.other_programs(script, threads=threads, on_cpu=script.on_cpu):
-            yield ScoredFinding(0, finding)
+        for lost, finding in contention.other_programs(script, threads=threads, on_cpu=script.on_cpu):
+            if script.is_significant(lost):
+                yield ScoredFinding(lost if lost < MIN_SHARE * script.seconds else 0, finding)
 
 
 def too_few_threads(script: ScriptMeasurements) -> Iterator[ScoredFinding]:
