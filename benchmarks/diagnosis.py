@@ -1,6 +1,7 @@
 """Checks `abreast why` against injected faults, and measures the ledger, checkpoints and rebalancing."""
 
 import argparse
+import dataclasses
 import statistics
 import subprocess
 import sys
@@ -11,12 +12,26 @@ from pathlib import Path
 from harness import check_target, run_abreast, sample_folder
 from planting import planted, without_other_programs
 
+from abreast.config.settings import changed
 from abreast.config.wording import flags_text
 from abreast.hardware.machine import this_machine
+from abreast.launcher.diagnosis import why_run
 from abreast.runs.ledger import HostMark, PhaseTimer, training_seconds
+from abreast.why.diagnosis import diagnose
 
 CIFARNET = "--model cifarnet --batch-size 128 --devices cpu --replicas 2 --no-tune --holdout 0.002"
-RESNET = "--model resnet18 --batch-size 32 --steps 16 --devices cpu --no-tune --layout contiguous --holdout 0"
+COMPUTE = "--batch-size 32 --steps 16 --devices cpu --no-tune --precision fp32 --holdout 0"
+RESNET = "--model resnet18 --layout contiguous"
+# remedy -> the set-up that it should improve, and what is added to its flags.
+REMEDIES = {
+    "layout": (RESNET, "--no-kernels --no-winograd"),  # the kernels that it allows are not predicted
+    "model": (RESNET, "--no-pretrained"),  # weights do not affect speed
+    "freeze": (RESNET, ""),
+    "image-size": (RESNET, ""),
+    "progressive": (RESNET, ""),
+    "precision": (RESNET, ""),
+    "compile": ("--model mobilenetv3_large_100 --no-pretrained", ""),  # a ResNet has too little to fuse
+}
 TOLERANCE = 0.2
 SPANS_PER_STEP = 6  # with one slice for each replica
 
@@ -115,40 +130,72 @@ def rebalancing():
     return rebalanced / equal >= 1.3
 
 
-def compute_remedies():
-    """Applies each remedy that `why` offers for `compute`, and compares its gain with the prediction.
+def offered_remedies(run):
+    """Returns the remedies for a run's `compute` by their first flag, and its share of the peak.
 
-    ResNet-18 starts in a poor layout. A run's seconds are those that gains refer to, without start-up.
+    Compiling is offered only where it repays its start-up, so its gain is that for a much longer run.
     """
+    diagnosis = why_run(run, lambda _: None)
+    longer = diagnose(dataclasses.replace(diagnosis.run, recipe=changed(diagnosis.run.recipe, steps=10**7)))
+    remedies = [*diagnosis.compute_remedies, *(r for r in longer.compute_remedies if "compile" in r.settings)]
+    by_flag = {
+        flags_text(remedy.settings).split()[0].removeprefix("--"): remedy
+        for remedy in remedies
+        if remedy.settings
+    }
+    return by_flag, diagnosis.run.compute.share_of_peak
 
-    def run(folder, name, *remedy):
-        arguments = *RESNET.split(), *remedy, "--run", name
-        ledger = run_abreast("train", sample_folder("flower_photos"), *arguments, folder=folder)["ledger"]
-        return training_seconds(ledger)
+
+def compute_remedies(names, flags):
+    """Applies each remedy that `why` offers for `compute`, and compares its gain with the prediction."""
+
+    def train(folder, setup, name, *remedy):
+        arguments = *f"{setup} {COMPUTE} {flags}".split(), *remedy, "--run", name
+        return run_abreast("train", sample_folder("flower_photos"), *arguments, folder=folder)
 
     passed = True
-    with tempfile.TemporaryDirectory() as folder:
-        before = run(folder, "plain")
-        compute = run_abreast("why", "plain", folder=folder)["compute"]
-        print(f"ResNet-18 runs at {compute['share_of_peak']:.0%} of the peak.")
-        for number, remedy in enumerate(compute["remedies"]):
-            words = flags_text(remedy["settings"]).split()
-            # The layout alone is predicted, and not the kernels that it allows. Weights do not affect speed.
-            extra = {"--layout": ["--no-kernels", "--no-winograd"], "--model": ["--no-pretrained"]}
-            measured = before / run(folder, f"remedy{number}", *words, *extra.get(words[0], []))
-            error = abs(remedy["gain"] / measured - 1)
-            text = f"{' '.join(words)}: predicted {remedy['gain']:.2f}, measured {measured:.2f}"
-            passed &= check_target(f"{text}, off by {error:.2f}", error, at_most=0.25)
+    for setup in dict.fromkeys(REMEDIES[name][0] for name in names):
+        with tempfile.TemporaryDirectory() as folder:
+            before = train(folder, setup, "plain")
+            offered, share_of_peak = offered_remedies(Path(folder, "plain"))
+            if share_of_peak is None:
+                raise SystemExit(f"{setup}: the run was too short to be profiled. Give --flags='--steps N'.")
+            print(f"{setup} runs at {share_of_peak:.0%} of the peak.")
+            for name in (name for name in names if REMEDIES[name][0] == setup):
+                if not (remedy := offered.get(name)):
+                    print(f"  --{name} is not offered on this machine", flush=True)
+                    continue
+                words = flags_text(remedy.settings)
+                after = train(folder, setup, name, *words.split(), *REMEDIES[name][1].split())
+                if name == "compile":  # its first step counts as start-up
+                    measured = after["images_per_second"] / before["images_per_second"]
+                else:
+                    measured = training_seconds(before["ledger"]) / training_seconds(after["ledger"])
+                error = abs(remedy.gain / measured - 1)
+                text = f"{words}: predicted {remedy.gain:.2f}, measured {measured:.2f}, off by {error:.2f}"
+                passed &= check_target(text, error, at_most=0.25)
     return passed
 
 
-PARTS = {"verdicts": verdicts, "compute": compute_remedies, "costs": ledger_cost, "rebalancing": rebalancing}
-
-
 def main():
+    parts = {
+        "verdicts": verdicts,
+        "compute": lambda: compute_remedies(arguments.remedy or list(REMEDIES), arguments.flags),
+        "costs": ledger_cost,
+        "rebalancing": rebalancing,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    passed = [PARTS[part]() for part in parser.parse_args().parts]
+    parser.add_argument(
+        "parts", nargs="*", help=f"{', '.join(parts)} (default: all, or compute with --remedy)"
+    )
+    parser.add_argument(
+        "--remedy", action="append", choices=REMEDIES, help="check only this remedy for compute"
+    )
+    parser.add_argument(
+        "--flags", default="", help="for compute's runs, as in --flags='--devices cuda:0 --steps 400'"
+    )
+    arguments = parser.parse_args()
+    passed = [parts[part]() for part in arguments.parts or (["compute"] if arguments.remedy else parts)]
     return 0 if all(passed) else 1
 
 

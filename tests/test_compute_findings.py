@@ -13,16 +13,22 @@ from helpers import abreast, answer, colour_folder, train
 from recipes import machine, observed, resolved_job
 from test_script_findings import LOADER, ON_CPU, process, script_profile
 
+from abreast.config.errors import RunError
 from abreast.config.plan import Decision, PlanOverrides
+from abreast.engine.messages import BeginTrials, ProfileSlice, TimeSlices
 from abreast.launcher.planning import plan_by_rule
+from abreast.planner.after_training import ModelMeasurements, measure_after_training
 from abreast.planner.compute_profile import slice_profiling
+from abreast.planner.speed_options import LIKELY_INT8_GAIN
+from abreast.report.display import _RecentProgress
 from abreast.report.text import metrics_text
 from abreast.runs import compute_profile as kinds
 from abreast.runs import startup
 from abreast.runs.compute_profile import ComputeProfile, LayerTime
-from abreast.runs.events import Preparing
+from abreast.runs.cpu_load import CpuLoad
+from abreast.runs.events import Preparing, Progress
 from abreast.runs.ledger import PhaseTimes
-from abreast.runs.process_profile import SourceLine
+from abreast.runs.process_profile import EditPoints, SourceLine
 from abreast.why import savings
 from abreast.why.diagnosis import diagnose
 from abreast.why.script.diagnosis import diagnose_script
@@ -109,13 +115,71 @@ def test_each_remedy_is_priced_from_the_part_that_it_saves():
         "--precision bf16": 0.6 * 2 / 3,
         "--image-size 160": 1 - (160 / 224) ** 2,
         "--progressive": 1 - (128**2 + 160**2 + 224**2) / 3 / 224**2,
-        "--freeze backbone --views 2 --steps 1000": 0.7 + 0.3 * (1 - 2 / 10),
+        "--freeze backbone --views 2 --steps 1000": 1
+        - 0.2 * 2 / 10
+        - 0.001,  # the convolutions' forward pass
         "--model gernet_m.idstcv_in1k": arithmetic * (1 - 3.0 / 4.1) + (1 - arithmetic) * (1 - 5.2 / 11.1),
     }
     assert gains(diagnosis) == pytest.approx({flags: 1 / (1 - share) for flags, share in saved.items()})
     assert [remedy.changes_recipe for remedy in diagnosis.compute_remedies] == [False] * 2 + [True] * 5
     assert "47% of compute at this CPU's rate" in text_of(diagnosis)
     assert not diagnosis.findings
+
+
+def gain_of_freezing(layers=PROFILE.layers, times=None, gpus=0, plan=None, **overrides):
+    run = diagnosed(gpus=gpus).run
+    changes = {
+        "overrides": dataclasses.replace(run.plan.overrides, **overrides),
+        "machine": dataclasses.replace(run.plan.machine, avx2=True, compiler=True),
+        "layout": "channels-last",
+    }
+    diagnosis = diagnosed({"layers": layers}, changes | (plan or {}), times, gpus, init="w.pt")
+    return gains(diagnosis)["--freeze backbone --views 2 --steps 1000"]
+
+
+def test_the_gain_of_freezing_does_not_rest_on_how_one_pass_has_divided_a_convolutions_time():
+    for forward in (0.2, 0.3, 0.45):
+        layers = LayerTime("stem", "Conv2d", forward, 0.9 - forward), LayerTime("act", "ReLU", 0.05, 0.05)
+        assert gain_of_freezing(layers, tune=False) == pytest.approx(1000 / (350 * 2 / 10 + 1))
+
+
+def test_freezing_also_saves_loading_validation_and_the_all_reduce():
+    times = {"input": 50, "eval": 80, "last_eval": 20, "exchange": 30}
+    assert gain_of_freezing(times=times, tune=False) == pytest.approx(1180 / (40 + 1 + 10 + 20))
+    # A GPU's seven loading cores needed 500 s for all the images, and a fifth of those remain.
+    assert gain_of_freezing(times={"cpu": 7 * 500}, gpus=1) == pytest.approx(10)
+
+
+def test_freezing_counts_on_int8_only_where_the_planner_would_try_it():
+    assert gain_of_freezing() == pytest.approx(1000 / (40 / LIKELY_INT8_GAIN + 1))
+    for obstacle in (
+        {"tune": False},
+        {"int8": False},
+        {"precision": "fp32"},
+        {"plan": {"precision": "bf16"}},
+    ):
+        assert gain_of_freezing(**obstacle) == pytest.approx(1000 / 41), obstacle
+    assert gain_of_freezing(times={"slices": 4000}) == pytest.approx(4000 / 161)  # at 10% of the peak
+
+
+def script_remedies(profile, **changes):
+    profile = dataclasses.replace(PROFILE, images=0, steps=1, **profile)
+    first = process({"slices": 1, "other": 0}, compute_profile=profile, **ON_CPU, **changes)
+    return diagnose_script(script_profile(first)).compute_remedies
+
+
+def test_a_detectors_large_head_is_still_trained_when_its_backbone_is_frozen():
+    names = [*(f"model.{number}.conv" for number in range(40)), *(f"model.40.{n}" for n in range(10))]
+    layers = tuple(LayerTime(name, "Conv2d", 0.02 / 3, 0.04 / 3) for name in names)
+    (frozen,) = (remedy for remedy in script_remedies({"layers": layers}) if "head" in remedy.remedy)
+    assert frozen.gain == pytest.approx(1 / (1 - 0.8 * 2 / 3))
+
+
+@pytest.mark.parametrize(("library", "is_offered"), [("lightning", True), ("ultralytics", False)])
+def test_bf16_on_a_cpu_is_offered_only_if_the_trainer_can_do_it(library, is_offered):
+    peaks = {"peaks": {"float32": 100e9, "bfloat16": 300e9}}
+    remedies = script_remedies(peaks, edit_points=EditPoints(library, SourceLine("train.py", 9)))
+    assert any("bfloat16" in remedy.text for remedy in remedies) == is_offered
 
 
 @pytest.mark.parametrize(
@@ -176,6 +240,13 @@ def test_a_cheaper_models_price_fits_a_real_cpu(
     assert total - saving.seconds / 10 == pytest.approx(cheaper_total, rel=0.15)
 
 
+def test_waiting_for_a_core_does_not_change_a_cheaper_models_gain():
+    def gain(**times):
+        return gains(diagnosed(times=times, model="resnet18"))["--model lcnet_100.ra2_in1k"]
+
+    assert gain(slices=3000, cpu_wait=2000) == pytest.approx(gain())
+
+
 @pytest.mark.slow
 def test_the_listed_activations_are_those_of_the_models():
     for listed in (*savings.COMMON_MODELS, *savings._CHEAP_MODELS):
@@ -204,6 +275,22 @@ def test_cached_features_have_two_speeds():
     assert "40.0 images/s on cached features (10.0 images/s through the backbone)" in text_of(diagnosis)
     assert shares(diagnosis.run.compute.passes)["steps on cached features"] == 0.2
     assert diagnosis.run.compute.share_of_peak == pytest.approx(0.4 * 0.8)
+    assert "Predicted speed, in images/s on cached features" in text_of(diagnosis)
+    assert "cached features" not in text_of(diagnosed())
+
+
+def test_a_speed_says_so_if_all_features_came_from_an_earlier_run():
+    diagnosis = diagnosed(times={"images": 0, "slices": 2}, freeze="backbone", views=2)
+    assert "5,000 images/s on cached features (no image went through the backbone)" in text_of(diagnosis)
+
+
+def test_the_progress_of_steps_on_cached_features_says_so():
+    recent, summaries = _RecentProgress(), []
+    for stage in ("features", "training"):
+        for second in (1, 2):
+            recent.add(Progress(0, stage, 10 * second, 40, PhaseTimes(slices=second).ledger))
+        summaries.append(recent.summary())
+    assert summaries == ["50%, 10.0 images/s, 2 s left", "50%, 10.0 images/s on cached features, 2 s left"]
 
 
 def test_validating_less_often_is_not_advised_for_cached_features():
@@ -222,11 +309,24 @@ def test_smaller_losses_are_listed_under_the_findings():
     assert [loss.phase for loss in script.smaller_losses] == ["eval"]
 
 
+def test_other_programs_can_be_a_smaller_loss():
+    load = CpuLoad(8, own=1.0, others=7.0, waiting=0.08)
+    run = diagnosed(times={"cpu_wait": 80}).run
+    profile = script_profile(process({"slices": 1, "other": 0, "cpu_wait": 0.08}, **ON_CPU))
+    for diagnosis in (
+        diagnose(dataclasses.replace(run, reported=dataclasses.replace(run.reported, load=load))),
+        diagnose_script(dataclasses.replace(profile, load=load)),
+    ):
+        assert not any("Other programs" in finding.text for finding in diagnosis.findings)
+        assert ["a core up to 8%" in loss.text for loss in diagnosis.smaller_losses] == [True]
+
+
 @pytest.mark.parametrize(
     ("part", "text", "remedy"),
     [
         ("first frames", "80% of it went into drawing the renderer's first frames", "--frames"),
         ("trials", "80% of it went into timing trials", "--no-tune"),
+        ("kernel checks", "80% of it went into building and checking our CPU kernels", "cached"),
         ("from a later release", "not timed separately", "py-spy"),
         (None, "longer than the training.", "An earlier release"),
     ],
@@ -281,6 +381,29 @@ def test_profiling_takes_a_small_share_of_a_run(run_seconds, images):
     assert (request and (request.images, request.plan.compile)) == (images and (images, False))
 
 
+@pytest.mark.parametrize(
+    ("failing", "measured", "restarts"),
+    [(None, [True, True], 0), (ProfileSlice, [True, False], 1), (TimeSlices, [False, False], 1)],
+)
+def test_a_failed_measurement_after_training_loses_nothing_else(failing, measured, restarts):
+    requests, restarted = [], []
+
+    def request_all(request, _):
+        requests.append(type(request))
+        if type(request) is failing:
+            raise RunError("out of memory")
+        return [{size: size / 10 for size in request.sizes} if isinstance(request, TimeSlices) else PROFILE]
+
+    pool = SimpleNamespace(request_all=request_all, restart=lambda: restarted.append(True))
+    job = resolved_job(machine(1), batch_size=32, slice_size=32)
+    arguments = pool, job, plan_by_rule(PlanOverrides(), job), diagnosed().run.reported
+    result = measure_after_training(*arguments, ModelMeasurements(None, None))
+    assert ([each is not None for each in result], len(restarted)) == (measured, restarts)
+    assert requests == [BeginTrials, TimeSlices, ProfileSlice][: 2 if failing is TimeSlices else 3]
+    if not failing:
+        assert (measure_after_training(*arguments, result), len(requests)) == (result, 3)
+
+
 @pytest.mark.parametrize(("classes", "text"), [(3, "top1 50.0%"), (6, "top1 50.0%, top5 100.0%")])
 def test_top5_is_shown_only_where_it_can_be_wrong(classes, text):
     metrics = {"top1": 0.5, "top5": 1} | {f"images/{number}": 9 for number in range(classes)}
@@ -329,12 +452,13 @@ def test_a_run_s_slow_layer_is_named():
     Path("slow.py").write_text(MODEL)
     for split, images in (("train", 8), ("val", 2)):
         colour_folder(Path("data", split), images, side=16)
-    train(Path("data"), "run", "--model slow.py:model --image-size 16 --batch-size 8 --steps 20 --replicas 1")
+    flags = "--model slow.py:model --image-size 16 --batch-size 8 --steps 20 --replicas 1 --no-tune"
+    train(Path("data"), "run", flags)
     why = answer("why", "run")
     assert_finds_the_slow_layer(why)
     parts = {part["name"] for part in why["startup"]["parts"]}
-    assert {"imports", "listing", "model", "trials"} <= parts
-    assert "first frames" not in parts
+    assert {"imports", "listing", "model", "profiling"} <= parts
+    assert not parts & {"first frames", "trials"}
     abreast("report", "run", "--images", 0)
     assert "3 (Slow)" in Path("run/report.html").read_text()
 

@@ -284,6 +284,7 @@ def test_why_blames_a_slow_renderer_and_estimates_both_remedies():
     assert why["verdict"] == "input"
     assert gains.keys() == {"renderers", "reuse"}
     assert min(gains.values()) > 1.5
+    assert "first frames" in [part["name"] for part in why["startup"]["parts"]]
 
 
 def test_more_renderers_are_not_advised_where_the_cores_are_busy():

@@ -47,18 +47,25 @@ class ComputeBreakdown:
             return None
         return max(0.0, self._model_seconds - self.repeats * self.profile.seconds)
 
+    @property
+    def scale(self) -> float:
+        """The run's seconds for each second of the profile."""
+        if not self.profile:
+            return 0.0
+        return (self._model_seconds - (self.launch_wait or 0)) / self.profile.seconds
+
     def seconds_in(self, *kinds: str) -> float:
         """Returns the run's time in these kinds of operation."""
         operations = self.profile.operations if self.profile else {}
-        return self._scale * sum(operations.get(kind, 0.0) for kind in kinds)
+        return self.scale * sum(operations.get(kind, 0.0) for kind in kinds)
 
     @property
     def backward_seconds(self) -> float:
-        return self._scale * sum(layer.backward for layer in self._layers)
+        return self.scale * sum(layer.backward for layer in self._layers)
 
     @property
     def forward_seconds(self) -> float:
-        return self._scale * sum(layer.forward for layer in self._layers)
+        return self.scale * sum(layer.forward for layer in self._layers)
 
     @property
     def peak(self) -> float | None:
@@ -107,7 +114,7 @@ class ComputeBreakdown:
         if not any(layer.module_class for layer in self._layers):
             return []
         return self._parts(
-            (_layer_name(layer), self._scale * (layer.forward + layer.backward)) for layer in self._layers
+            (_layer_name(layer), self.scale * (layer.forward + layer.backward)) for layer in self._layers
         )
 
     @property
@@ -118,13 +125,6 @@ class ComputeBreakdown:
     def _model_seconds(self) -> float:
         """The time of the passes that the profile stands for."""
         return self.times.features or self.times.slices
-
-    @property
-    def _scale(self) -> float:
-        """The run's seconds for each second of the profile."""
-        if not self.profile:
-            return 0.0
-        return (self._model_seconds - (self.launch_wait or 0)) / self.profile.seconds
 
     def _parts(self, of_model: Iterable[tuple[str, float]]) -> list[Part]:
         others = {

@@ -10,12 +10,15 @@ from abreast.config.overrides import overrides_of
 from abreast.config.recipe import growing_sizes
 from abreast.planner.compilation import LAYER_SECONDS, START_SECONDS, input_shapes
 from abreast.planner.compute_profile import DTYPES
-from abreast.planner.speed_options import switch_named
+from abreast.planner.speed_options import INT8_SET_UP_SECONDS, LIKELY_INT8_GAIN, switch_named
 from abreast.tasks.table import make_recipe, task_spec
 from abreast.why import savings
 from abreast.why.finding import Finding, RemedySettings, flag_finding
 from abreast.why.measurements import RunMeasurements
 from abreast.why.savings import Saving
+
+HEAD_STEP_SECONDS = 1e-3  # of a step on cached features
+MIN_INT8_SHARE_OF_PEAK = 0.4  # a model that does less arithmetic than this, as a MobileNet, gains nothing
 
 
 def compute_remedies(run: RunMeasurements) -> Iterator[Finding]:
@@ -36,11 +39,17 @@ def compute_remedies(run: RunMeasurements) -> Iterator[Finding]:
 
 
 def _finding(
-    run: RunMeasurements, saving: Saving, settings: RemedySettings, effect: str, *, same_result: bool = False
+    run: RunMeasurements,
+    saving: Saving,
+    settings: RemedySettings,
+    effect: str,
+    *,
+    same_result: bool = False,
+    loaded_share: float = 1.0,
 ) -> Finding:
     seconds, basis = saving
     # A GPU cannot get ahead of the cores that load its images.
-    loading = run.mean.cpu / max(1, run.cores_per_replica - 1) if run.plan.on_gpus else 0.0
+    loading = loaded_share * run.mean.cpu / max(1, run.cores_per_replica - 1) if run.plan.on_gpus else 0.0
     if seconds > (most := max(0.0, run.seconds - loading)):
         seconds, basis = most, f"{basis} Loading the images would then be the limit."
     return flag_finding("compute", basis, settings, effect, run.gain(seconds), changes_recipe=not same_result)
@@ -109,11 +118,37 @@ def _frozen_backbone(run: RunMeasurements) -> Iterator[Finding]:
         return
     if not task_spec(recipe.task).splits_backbone:  # such a model's head is a large part of it
         return
-    needs_fresh_images = recipe.data.frames or recipe.augment.mixes or recipe.image.progressive
-    settings: RemedySettings = {"freeze": "backbone"}
-    forward_share = 1.0
-    if not needs_fresh_images:
+    saved, basis = savings.frozen_backbone(run.compute, folds_batch_norm=True)
+    mean, settings = run.mean, RemedySettings(freeze="backbone")
+    forward, passed_share, head_steps = run.compute.seconds - saved, 1.0, 0.0
+    outside_compute = mean.exchange  # the head has few gradients
+    if not (recipe.data.frames or recipe.augment.mixes or recipe.image.progressive):  # these need new images
         settings |= {"views": 2, "steps": recipe.steps}  # a frozen backbone would get more steps by default
-        forward_share = min(1.0, 2 * run.train_images / (recipe.steps * recipe.batch_size))
-    saving = savings.frozen_backbone(run.compute, forward_share)
-    yield _finding(run, saving, settings, "train only the head")
+        passed_share = min(1.0, 2 * run.train_images / (recipe.steps * recipe.batch_size))
+        head_steps = HEAD_STEP_SECONDS * run.reported.steps
+        # The validation images too pass through the backbone only once.
+        outside_compute += mean.eval + (1 - passed_share) * (mean.input + mean.copy)
+    if passed_share < 1:
+        basis += (
+            f" With cached features, only {passed_share:.0%} of the images are loaded and passed forward."
+        )
+    forward *= passed_share
+    if _would_use_int8(run, forward):
+        forward /= LIKELY_INT8_GAIN
+        basis += f" As a rule of thumb, int8 makes the frozen layers {LIKELY_INT8_GAIN:g} times as fast."
+    share_saved = 1 - (forward + head_steps) / run.compute.seconds
+    seconds = share_saved * (run.compute.seconds + mean.peers) + outside_compute
+    saving = Saving(seconds, f"{basis} It suits data that is like the pretraining's.")
+    yield _finding(run, saving, settings, "train only the head", loaded_share=passed_share)
+
+
+def _would_use_int8(run: RunMeasurements, forward_seconds: float) -> bool:
+    """Whether the planner would try int8 on the frozen backbone, and is likely to find it faster."""
+    plan, given = run.plan, run.plan.overrides
+    is_possible = not plan.on_gpus and plan.machine.avx2 and plan.machine.compiler and plan.machines == 1
+    is_ruled_out = plan.exact or given.precision or given.compile or False in (given.tune, given.int8)
+    if not is_possible or is_ruled_out or (plan.precision, plan.layout) != ("fp32", "channels-last"):
+        return False
+    saved = forward_seconds * (1 - 1 / LIKELY_INT8_GAIN) * run.recipe.steps / run.reported.steps
+    share_of_peak = run.compute.direct_share_of_peak or run.compute.share_of_peak or 0
+    return saved > 2 * INT8_SET_UP_SECONDS and share_of_peak >= MIN_INT8_SHARE_OF_PEAK

@@ -1,9 +1,12 @@
 """What a remedy would save of `compute`, and what that figure rests on. Runs and scripts share these."""
 
 import dataclasses
+import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from abreast.runs import compute_profile as kinds
+from abreast.runs.compute_profile import LayerTime
 from abreast.why.breakdown import ComputeBreakdown
 from abreast.why.finding import MIN_SHARE
 
@@ -96,15 +99,28 @@ def fewer_pixels(compute: ComputeBreakdown, pixel_share: float, fixed_share: flo
     )
 
 
-def frozen_backbone(compute: ComputeBreakdown, forward_share: float = 1.0) -> Saving:
-    """`forward_share` is that of the forward passes which remain, if features are cached."""
-    seconds = compute.backward_seconds + compute.times.update
-    cached = f", and that of all but {forward_share:.0%} of the forward passes" if forward_share < 1 else ""
-    return Saving(
-        seconds + (1 - forward_share) * compute.forward_seconds,
-        f"The backward pass and the update take {_share(compute, seconds)}. Training only the head saves "
-        f"that time{cached}. It suits data that is like the pretraining's.",
-    )
+def frozen_backbone(
+    compute: ComputeBreakdown, *, head: Collection[LayerTime] = (), folds_batch_norm: bool = False
+) -> Saving:
+    """The `head` goes on being trained. It can be left out if it is as small as a classifier."""
+    assert compute.profile
+    frozen = [layer for layer in compute.profile.layers if layer not in head]
+    backward = compute.scale * sum(map(_backward_seconds, frozen)) + compute.times.update
+    basis = f"The backward pass and the update of all but the head take {_share(compute, backward)}."
+    norms = compute.scale * sum(layer.forward for layer in frozen if "BatchNorm" in layer.module_class)
+    if not (folds_batch_norm and norms):
+        return Saving(backward, basis)
+    return Saving(backward + norms, f"{basis} Folding batch norm saves {_share(compute, norms)}.")
+
+
+def _backward_seconds(layer: LayerTime) -> float:
+    """A layer with weights does two thirds of its arithmetic in the backward pass.
+
+    That says more than its timing in a small slice, by which a ResNet's share may be from 55% to 80%.
+    """
+    if layer.backward and re.search(r"Conv\dd|Linear", layer.module_class):
+        return (layer.forward + layer.backward) * 2 / 3
+    return layer.backward
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +182,11 @@ def _other_model_on_cpu(compute: ComputeBreakdown, now: PublishedModel, other: P
         return remaining_share + TRANSFORM_OVERHEAD * (1 - remaining_share)
 
     work_now, other_work = (work(flops / direct), work(other.remaining_share)) if direct > flops else (1, 1)
-    arithmetic = compute.repeats * direct * work_now / (MATRIX_EFFICIENCY * compute.peak)
+    # The peak is that of a core that nothing else takes.
+    running = max(
+        0.05, 1 - compute.times.cpu_wait / (sum(compute.times.ledger.values()) - compute.times.startup)
+    )
+    arithmetic = compute.repeats * direct * work_now / (MATRIX_EFFICIENCY * compute.peak * running)
     arithmetic = min(arithmetic, compute.seconds_in(*_MATRIX_KINDS))
     rest = compute.forward_seconds + compute.backward_seconds - arithmetic
     return Saving(

@@ -1,8 +1,8 @@
 """The edits that would make a script's `compute` take less time, each with its predicted gain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from abreast.runs.compute_profile import COMPILED
+from abreast.runs.compute_profile import COMPILED, LayerTime
 from abreast.why import savings
 from abreast.why.finding import Finding
 from abreast.why.savings import Saving
@@ -34,7 +34,7 @@ def compute_remedies(script: ScriptMeasurements) -> Iterator[Finding]:
     if savings.waits_for_launches(compute):
         yield finding(savings.no_launch_wait(compute), "cuda_graphs", more="A larger batch helps too.")
         return
-    if script.on_cpu and savings.faster_dtype(compute) == "bfloat16":
+    if script.on_cpu and savings.faster_dtype(compute) == "bfloat16" and script.editor.can_make("bf16"):
         yield finding(savings.other_precision(compute, "bfloat16"), "bf16")
     if compute.layers and not compute.seconds_in(COMPILED):
         more = "It pays only in a run of many minutes. `abreast run` tries it without an edit."
@@ -43,8 +43,21 @@ def compute_remedies(script: ScriptMeasurements) -> Iterator[Finding]:
         side = SIDE_MULTIPLE * round(SMALLER_SIDE * profile.image_side / SIDE_MULTIPLE)
         yield finding(savings.fewer_pixels(compute, (side / profile.image_side) ** 2), "image_size", side)
     if compute.backward_seconds > compute.forward_seconds and len(profile.layers) >= MIN_BACKBONE_LAYERS:
-        more = "That needs pretrained weights."
-        yield finding(savings.frozen_backbone(compute), "freeze_backbone", more=more)
+        more = "That needs pretrained weights, and data that is like the pretraining's."
+        saving = savings.frozen_backbone(compute, head=_head(profile.layers))
+        yield finding(saving, "freeze_backbone", more=more)
     if cheaper := savings.cheaper_model(compute, profile.architecture, on_cpu=script.on_cpu):
         name, saving = cheaper
         yield finding(saving, "timm_model", name)
+
+
+def _head(layers: Sequence[LayerTime]) -> list[LayerTime]:
+    """Returns the layers of the model's last part, which in a detector is large. Half or more is no head."""
+    if not (paths := [layer.name.split(".") for layer in layers if layer.name]):
+        return []
+    depth = 0
+    while all(len(path) > depth and path[depth] == paths[0][depth] for path in paths):
+        depth += 1  # the parts may all be inside one module
+    last = paths[-1][: depth + 1]
+    head = [layer for layer in layers if layer.name.split(".")[: len(last)] == last]
+    return head if 2 * len(head) < len(layers) else []
