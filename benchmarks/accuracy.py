@@ -35,15 +35,19 @@ def train_cold(folder, run, *arguments):
     return seconds, top1
 
 
-def split_flowers(folder):
-    """Copies abreast's split into folders that the stock script can read too. Returns the data flags."""
+def split_flowers(folder, images=None):
+    """Copies abreast's split into folders that the stock script can read too. Returns the data flags.
+
+    `images` limits how many of each class a split gets.
+    """
     dataset = for_training(
         DataConfig(source=str(sample_folder("flower_photos"))), all_label_types(), None, lambda _: None
     )
     for part, rows in (("train", dataset.train), ("val", dataset.val)):
         for photo in map(Path, map(dataset.index.name, rows.array.tolist())):
-            (folder / part / photo.parent.name).mkdir(parents=True, exist_ok=True)
-            shutil.copy(photo, folder / part / photo.parent.name)
+            (destination := folder / part / photo.parent.name).mkdir(parents=True, exist_ok=True)
+            if len(list(destination.iterdir())) != images:
+                shutil.copy(photo, destination)
     return folder / "train", "--val", folder / "val"
 
 
