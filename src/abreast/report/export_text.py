@@ -7,6 +7,7 @@ from abreast.models.export.formats import ExportCheck, ExportResult, Int8Check
 from abreast.report.text import LABEL_WIDTH
 
 MAX_NAMES = 12
+USUAL_INT8_SPEEDUP = 1.3
 
 
 def export_lines(exported: ExportResult, path: str) -> list[str]:
@@ -24,7 +25,7 @@ def export_lines(exported: ExportResult, path: str) -> list[str]:
         sections["targets"] = [_names_text([_target_text(target) for target in description["targets"]])]
     sections["checked"] = [_check_text(exported.check)]
     if exported.check.int8:
-        sections["in int8"] = [_int8_text(exported.check.int8)]
+        sections["in int8"] = [_int8_text(exported.check.int8), _speed_text(exported.check.int8.speedup)]
     return [
         (label if number == 0 else "").ljust(LABEL_WIDTH) + line
         for label, lines in sections.items()
@@ -56,6 +57,13 @@ def _suppression_text(min_score: float, nms_overlap: float, max_boxes: int) -> s
 def _int8_text(check: Int8Check) -> str:
     changed = "" if check.changed is None else f", and {check.changed:.1%} of the labels change"
     return f"on {count(check.images, 'validation image')}: off by {check.error:.1%} on average{changed}"
+
+
+def _speed_text(speedup: float) -> str:
+    text = f"{speedup:.2f} times as fast as in fp32, on this CPU"
+    if speedup >= USUAL_INT8_SPEEDUP:
+        return text
+    return f"{text}. The gain depends on the processor, so time it where it is to run."
 
 
 def _check_text(check: ExportCheck) -> str:

@@ -23,6 +23,7 @@ class Int8Check:
     images: int
     error: float  # the mean over the images of the largest, as a share of the outputs' scale
     changed: float | None  # the share of the labels, if the model predicts any
+    speedup: float  # over the original, for one image at a time on this machine's CPU
 
 
 @dataclass(frozen=True)

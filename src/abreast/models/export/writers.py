@@ -59,13 +59,21 @@ def write_onnx(module: ExportModule, example: Tensor, description: Description, 
     return load_onnx(path)
 
 
-def load_onnx(path: Path) -> LoadedExport:
+def onnx_session(model: Path | bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would take the cores from another session that is timed against this one.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4  # only fatal errors
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def load_onnx(path: Path) -> LoadedExport:
+    import onnxruntime
+
+    session = onnx_session(path)
     return LoadedExport(
         f"onnxruntime {onnxruntime.__version__}",
         lambda images: list(map(torch.from_numpy, session.run(None, {INPUT_NAME: images.numpy()}))),
