@@ -72,6 +72,37 @@ def test_portable_random_layers_keep_their_meaning(draws):
     assert found == pytest.approx([1, 1, 0, 1], abs=0.04)
 
 
+@pytest.mark.parametrize("high", [6, 10**6, 2**62])
+def test_random_integers_are_even_and_the_same_however_they_are_asked_for(draws, high):
+    like = torch.empty(4, 8, 8, 8, dtype=torch.int64)
+
+    def drawn(function, *arguments, **options):
+        """With the number that is drawn next, which a use of torch's own generator would change."""
+        torch.manual_seed(0)
+        with draws:
+            return function(*arguments, **options).tolist(), torch.rand(1).item()
+
+    expected = drawn(torch.randint_like, like, 2, high)
+    values = torch.tensor(expected[0]).flatten() - 2
+    for quarters in (values // ((high + 1) // 4), values % 4):
+        assert quarters.bincount().tolist() == pytest.approx([512] * 4, abs=100)  # five standard deviations
+    assert drawn(torch.randint_like, like.contiguous(memory_format=torch.channels_last), 2, high) == expected
+    assert drawn(torch.randint_like, like.bool(), low=2, high=high, dtype=torch.int64) == expected
+    assert drawn(torch.randint, 2, high, like.shape, device=CPU, generator=None) == expected
+    assert drawn(torch.randint, 2, high, size=like.shape, device=CPU) == expected
+    assert drawn(torch.randint_like, like, high - 2)[0] == values.view_as(like).tolist()
+
+
+def test_only_a_generator_of_one_s_own_is_left_to_torch(draws):
+    def drawn(**options):
+        torch.manual_seed(0)
+        with draws:
+            return torch.randn(9, **options).tolist()
+
+    assert drawn(generator=None) == drawn()
+    assert drawn(generator=torch.default_generator) == torch.randn(9, generator=torch.manual_seed(0)).tolist()
+
+
 @pytest.mark.parametrize(
     ("name", "plain"),
     [

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast.engine.backend import Backend
 
-MAX_PORTABLE_RANGE = 2**15  # of random integers. `uniform` has 23 bits, so a wider one would be uneven
+Fill = Callable[[Sequence[int], torch.device], Tensor]  # gives the values for a shape, on a device
 
 
 def seed_everything(backend: Backend, seed: int) -> None:
@@ -28,11 +28,12 @@ def seed_everything(backend: Backend, seed: int) -> None:
 
 def draw_seeds(length: int) -> Tensor:
     """Draws on the CPU the 3 x `length` integers that `uniform` expands into `length`² random numbers."""
-    return torch.randint(-(2**31), 2**31, (3, length), dtype=torch.int32, device="cpu")
+    generator = torch.default_generator  # naming it keeps `PortableRandom` from replacing this call
+    return torch.randint(-(2**31), 2**31, (3, length), dtype=torch.int32, device="cpu", generator=generator)
 
 
 class PortableRandom(TorchFunctionMode):
-    """Computes dropout, stochastic depth, `rand`, `randn` and `randint_like` from `uniform`.
+    """Computes dropout, stochastic depth, `rand`, `randn` and `randint` from `uniform`.
 
     `randperm` runs on the CPU. Rarer random functions, and calls with their own generator, are left to torch.
     """
@@ -47,10 +48,9 @@ class PortableRandom(TorchFunctionMode):
             F.dropout: self._dropout,
             F.dropout2d: self._channel_dropout,
             torch.randperm: self._permutation,
-            torch.randint_like: self._integers_like,
             Tensor.bernoulli_: lambda x, p=0.5: x.copy_(self.uniform(x.shape, x.device) < p),
         }
-        self._fills: dict[Any, Callable[[Sequence[int], torch.device], Tensor]] = {
+        self._fills: dict[Any, Fill] = {
             torch.rand: self.uniform,
             torch.rand_like: self.uniform,
             torch.randn: self._normal,
@@ -59,17 +59,30 @@ class PortableRandom(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self._replacements and "generator" not in kwargs:
-            return self._replacements[func](*args, **kwargs)
-        if func in self._fills and "generator" not in kwargs:
+        if kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        if func in self._replacements:
+            return self._replacements[func](*args, **{k: v for k, v in kwargs.items() if k != "generator"})
+        if fill := self._fill_for(func, args, kwargs):
             # Let torch interpret the arguments, then overwrite its numbers. Only its CPU generator has to be
             # rewound, and this runs for every call, so a whole `RandomState` would be wasteful.
             state = torch.default_generator.get_state()
             result = func(*args, **kwargs)
             torch.default_generator.set_state(state)
-            result.detach().copy_(self._fills[func](result.shape, result.device))
+            result.detach().copy_(fill(result.shape, result.device))
             return result
         return func(*args, **kwargs)
+
+    def _fill_for(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Fill | None:
+        if func is torch.randint_like:
+            bounds = args[1:]
+        elif func is torch.randint and kwargs.get("device") is not None:  # or else the CPU draws it anyway
+            bounds = args if "size" in kwargs else args[:-1]
+        else:
+            return self._fills.get(func)
+        limits: list[int] = [0, *bounds, *(kwargs[name] for name in ("low", "high") if name in kwargs)]
+        low, high = limits[-2:]
+        return lambda shape, device: self._integers(low, high, shape, device)
 
     @contextlib.contextmanager
     def device_seeds_from(self, source: Callable[[int], Tensor]) -> Iterator[None]:
@@ -99,15 +112,10 @@ class PortableRandom(TorchFunctionMode):
         """Replaces `torch.randperm`, with which detectors sample their boxes."""
         return torch.randperm(n, device="cpu", **options).to(device)
 
-    def _integers_like(self, input: Tensor, *bounds: Any, **options: Any) -> Tensor:
-        """Replaces `torch.randint_like`, with which detectors add noise to their denoising queries."""
-        limits = [*bounds, *(options[name] for name in ("low", "high") if name in options)]
-        low, high = [0, *limits][-2:]
-        if not (isinstance(high, int) and 0 < high - low <= MAX_PORTABLE_RANGE):
-            return torch.randint_like(input, *bounds, **options)
-        result = torch.empty_like(input, **{k: v for k, v in options.items() if k not in ("low", "high")})
-        result.detach().copy_(self.uniform(result.shape, result.device).mul_(high - low).long() + low)
-        return result
+    def _integers(self, low: int, high: int, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Joins three draws into 63 bits, so that a wide range is covered evenly too."""
+        bits = self.uniform((3, *shape), device).mul_(2**21).long()
+        return (bits[0] << 42 | bits[1] << 21 | bits[2]) % min(high - low, 2**63 - 1) + low
 
     def _normal(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.special.ndtri(self.uniform(shape, device))  # type: ignore[no-any-return]
