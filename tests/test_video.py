@@ -5,21 +5,28 @@ import itertools
 import sys
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 from helpers import COLOURS, abreast, answer, refusal, save_image, train
 from PIL import Image
+from test_python_api import forked_replicas  # noqa: F401
 
 from abreast.config.errors import InputError
+from abreast.config.plan import PlanOverrides
 from abreast.config.sections import DataConfig
 from abreast.data import video
 from abreast.data.decode import decode
 from abreast.data.item import Item, Location
 from abreast.data.listing import unlabelled_items
 from abreast.data.storage import fetch
+from abreast.launcher import inference
+from abreast.report.predictions import Drawings
 from abreast.report.video import video_file
+from abreast.runs.events import Problem
+from abreast.runs.folder import open_run
 from abreast.tasks.table import all_label_types
 
 RED = (200, 30, 30)
@@ -172,6 +179,44 @@ def test_a_copy_has_the_same_times_and_colours_and_even_sides(name, timing):
         assert stream.average_rate == timing.get("rate", stream.average_rate)
     if "milliseconds" in timing:
         assert [round(1000 * frame.time.seconds) for frame in frames] == timing["milliseconds"]
+
+
+@pytest.mark.parametrize(("width", "message"), [(20_000, "too large for H.264"), (48, "no H.264 encoder")])
+def test_a_failure_of_the_encoder_is_one_message_and_leaves_no_file(finished, monkeypatch, width, message):
+    if width == 48:
+        real = av.open
+
+        def without_encoder(*arguments, **options):
+            container = real(*arguments, **options)
+            return SimpleNamespace(add_stream=lambda *_: container.add_stream("none"), close=container.close)
+
+        monkeypatch.setattr(av, "open", without_encoder)
+    save_image("frame.png", marked((16, width)))
+    time = video.FrameTime(0, 0, Fraction(1, 25), Fraction(25))
+    prediction = {"path": "a.mp4", "label": "red", "score": 1.0}
+    with (
+        pytest.raises(InputError, match=f"Cannot draw a.mp4 into drawn: .*{message}"),
+        Drawings(Path("drawn"), open_run(Path(finished["run"])), None) as drawings,
+    ):
+        drawings.add(prediction, Location("frame.png"), time)
+    assert not any(Path("drawn").iterdir())
+
+
+@pytest.mark.slow
+def test_videos_after_many_images_are_known_to_be_videos(finished, monkeypatch):
+    def predicted(*paths):
+        found = inference.predict(Path(finished["run"]), paths, {}, PlanOverrides(replicas=1), events.append)
+        return [(each.document["path"], each.document.get("frame", "no key")) for each in found]
+
+    monkeypatch.setattr(inference, "MAX_ROUND_IMAGES", 1)  # so that only the first image is looked at
+    events = []
+    Path("clips").mkdir()
+    write("clips/a.mp4", greys(2))
+    save_image("b.png", marked())
+    assert predicted("b.png", "clips") == [("b.png", None), ("clips/a.mp4", 0), ("clips/a.mp4", 1)]
+    Path("list.csv").write_text("path\nb.png\nclips/a.mp4\n")
+    assert [frame for _, frame in predicted("list.csv")] == ["no key"]
+    assert ["it is a video" in event.reason for event in events if isinstance(event, Problem)] == [True]
 
 
 def test_a_folder_s_videos_count_only_if_it_has_no_images():

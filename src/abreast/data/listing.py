@@ -181,6 +181,17 @@ def unlabelled_items(
                 yield item
 
 
+def first_videos(paths: Sequence[str]) -> list[str]:
+    """Returns the `paths` that are videos, and the first video of each folder that stands for its videos."""
+    # A folder of extracted frames is often named after their video.
+    files = (
+        path if found.is_file() else next(_images_in(path, lambda _: None), "")
+        for path in paths
+        if (found := DataPath.of(path)).is_file() or found.is_dir()
+    )
+    return list(filter(is_video, files))
+
+
 def _images_in(folder: str, emit: EventSink) -> Iterator[str]:
     """Yields the images as they are listed, and those without a suffix last.
 

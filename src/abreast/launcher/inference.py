@@ -16,17 +16,15 @@ from abreast.config.sections import DataConfig
 from abreast.config.settings import changed
 from abreast.data.dataset import Dataset, for_evaluation, for_predicting, for_revalidation
 from abreast.data.item import Item, Location, Split
-from abreast.data.listing import unlabelled_items
+from abreast.data.listing import first_videos, unlabelled_items
 from abreast.data.live.first_frames import with_first_frames
 from abreast.data.live.renderer_pool import RendererPool
-from abreast.data.paths import DataPath
 from abreast.data.problems import DeferredProblems, limit_corrupt_images
 from abreast.data.sources.dispatch import storable_name
 from abreast.data.user_code import is_python_object
 from abreast.data.video import (
     FrameBuffer,
     FrameTime,
-    is_video,
     is_video_item,
     read_frames,
     require_video_library,
@@ -40,7 +38,7 @@ from abreast.planner.devices import usable_devices
 from abreast.planner.rules import choose_plan, likely_replicas, with_prefetching
 from abreast.report.predictions import DEFAULT_MASK_DIR, with_saved_files
 from abreast.runs.checkpoints import list_checkpoints
-from abreast.runs.events import EventSink, Note, Preparing, Scored
+from abreast.runs.events import EventSink, Note, Preparing, Problem, Scored
 from abreast.runs.folder import (
     OPERATING_POINT_FILE,
     WEIGHTS_FILE,
@@ -57,6 +55,8 @@ POLL_SECONDS = 0.25
 START_SECONDS = 10.0  # for a training command that was started at the same time
 # Replicas wait for each other between rounds of predicting, so those grow until either limit is met.
 ROUND_SECONDS, MAX_ROUND_IMAGES = 1.0, 8192
+
+_LATE_VIDEO = "it is a video, and the output has begun without frames. List it first, or name it as a PATH"
 
 
 def evaluate(
@@ -197,9 +197,8 @@ def predict(
     items = unlabelled_items(paths, config, all_label_types(), omissions)
     # Enough images to tell how many replicas will have work.
     if first := list(itertools.islice(items, min(MAX_ROUND_IMAGES, 256 * recipe.eval_batch_size))):
-        # A folder of extracted frames is often named after their video.
-        videos = [path for path in paths if is_video(path) and DataPath.of(path).is_file()]
-        videos += [item.name for item in first if is_video_item(item)]
+        # The output's columns depend on whether there is any video, however late it comes.
+        videos = [item.name for item in first if is_video_item(item)] or first_videos(paths[1:])
         if videos:
             require_video_library(videos[0])
         sample = for_predicting(
@@ -241,13 +240,14 @@ class _Predictor:
         self._done = 0
 
     def predictions(self, items: Iterator[Item]) -> Iterator[Prediction]:
-        for are_videos, group in itertools.groupby(
-            items, lambda item: self._has_videos and is_video_item(item)
-        ):
-            if are_videos:
-                yield from itertools.chain.from_iterable(map(self._of_video, group))
-            else:
+        for are_videos, group in itertools.groupby(items, is_video_item):
+            if not are_videos:
                 yield from self._of_images(group)
+            elif self._has_videos:
+                yield from itertools.chain.from_iterable(map(self._of_video, group))
+            else:  # only a table can hide one so far down
+                for video in group:
+                    self._emit(Problem(video.name, _LATE_VIDEO))
 
     def _of_images(self, items: Iterator[Item]) -> Iterator[Prediction]:
         size, no_time = self._least_round, {"frame": None, "time": None} if self._has_videos else {}
