@@ -169,9 +169,10 @@ def test_features_of_rows_keep_their_order_and_leave_out_unreadable_images():
         return Batch(PIXELS[readable], torch.zeros(len(readable)), readable)
 
     context, _, model = arguments = prepared()
+    context.group.all_gather = lambda values: [values]
     loader = SimpleNamespace(evaluation_batch=evaluation_batch)
-    rows, features = features_of_rows(*arguments, loader, np.array([5, 3, 0, 5, 1, 2]))
-    assert rows.tolist() == [5, 0, 5, 1, 2]
+    rows, features, skipped = features_of_rows(*arguments, loader, np.array([5, 3, 0, 5, 1, 2]))
+    assert (rows.tolist(), skipped) == ([5, 0, 5, 1, 2], 0)
     torch.testing.assert_close(features, model.backbone(context.backend.normalise(PIXELS[rows])))
 
 

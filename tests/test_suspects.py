@@ -12,6 +12,8 @@ from PIL import Image
 from test_python_api import forked_replicas  # noqa: F401
 
 from abreast import Run
+from abreast.config.plan import PlanOverrides
+from abreast.launcher import report
 from abreast.launcher.label_check import has_own_features, why_not_checked
 from abreast.runs.folder import open_run
 from abreast.tasks import out_of_fold
@@ -25,6 +27,7 @@ from abreast.tasks.out_of_fold import (
     judge_out_of_fold,
     near_duplicates,
 )
+from abreast.tasks.review import Missing
 
 
 def idle():
@@ -98,6 +101,17 @@ def test_missing_and_false_tags_are_found_and_unknown_ones_left_alone():
     assert likely[:10].tolist() == true[:10].tolist()
     assert likely[10:].tolist() == tags[10:].tolist()
     assert TagHead("abc").label(torch.tensor([1, -1, 1])) == ["a", "c"]
+
+
+def test_wide_features_give_the_same_suspects_without_a_matrix_of_their_width(monkeypatch):
+    features, classes = clusters([40, 40, 40], width=100_000)  # whose covariance would take 40 GB
+    classes[[3, 50]] = 2
+    assert suspects(judged(ClassHead("abc"), features, classes)[0]) == [3, 50]
+    narrow = features[:, :300]
+    exact = Projection(narrow).for_matching(narrow)
+    monkeypatch.setattr(out_of_fold, "MAX_EXACT_WIDTH", 100)
+    found = Projection(narrow).for_matching(narrow)
+    torch.testing.assert_close(found @ found.T, exact @ exact.T, atol=1e-4, rtol=0)
 
 
 def test_identical_features_leave_nothing_to_judge_by():
@@ -179,6 +193,18 @@ def test_eval_python_and_the_report_give_the_same_suspects_in_all_splits(mislabe
     section = Path("page.html").read_text().partition('id="suspect-labels"')[2].partition("</section>")[0]
     assert section.count("<img") == 4
     assert "<div>labelled blue</div><div>likely red</div>" in section
+
+
+@pytest.mark.slow
+def test_the_report_checks_the_images_that_it_has_time_for_and_says_so(mislabelled, monkeypatch):
+    monkeypatch.setattr(report, "MAX_FEATURE_SECONDS", 0.0)
+    monkeypatch.setattr(report, "_review", lambda *_: Missing("It takes time."))
+    events = []
+    (data,) = report.report([mislabelled], Path("page.html"), PlanOverrides(replicas=1), events.append)
+    check = data.labels.check
+    assert 0 < check.skipped == 91 - check.images < 91  # one batch, with enough images of every class
+    assert any(f"on {check.images} of 91 images" in getattr(event, "text", "") for event in events)
+    assert "This is from a sample" in Path("page.html").read_text()
 
 
 @pytest.mark.slow

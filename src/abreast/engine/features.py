@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import math
+import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -111,6 +114,12 @@ def _from_bytes(content: bytes, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=dtype)
 
 
+class RowFeatures(NamedTuple):
+    rows: Ints
+    features: Tensor
+    skipped: int  # the rows that there was no time for
+
+
 def features_of_rows(
     context: ReplicaContext,
     recipe: Recipe,
@@ -118,27 +127,36 @@ def features_of_rows(
     loader: Loader,
     rows: Ints,
     report_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> tuple[Ints, Tensor]:
+    deadline: float = math.inf,
+) -> RowFeatures:
     """Returns the readable `rows`, and the features of their unaugmented images, on the device.
 
-    All replicas call it together, and get the same result. The model must have a backbone.
+    All replicas call it together, and get the same result. The model must have a backbone. After the
+    `deadline`, by `time.monotonic`, they skip the remaining batches. Each batch is spread over all rows.
     """
-    backend, size = context.backend, recipe.eval_batch_size
+    backend = context.backend
     frozen = FrozenFeatures(context, recipe, model)
     distinct, order = np.unique(rows, return_inverse=True)
     features = torch.zeros((len(distinct), *frozen.shape), dtype=backend.dtype, device=backend.device)
     is_readable = torch.zeros(len(distinct), device=backend.device)
-    indices = context.plan.round_robin(context.group.rank, -(-len(distinct) // size))
-    jobs = (distinct[index * size : (index + 1) * size] for index in indices)
-    for index, batch in zip(indices, staged_batches(context, loader.evaluation_batch, jobs), strict=True):
-        context.group.heartbeat.enter_phase("eval")
-        if positions := distinct.searchsorted(batch.rows).tolist():
-            features[positions], is_readable[positions] = frozen(batch), 1
-        report_progress(min((index + 1) * size, len(distinct)), len(distinct))
+    total = -(-len(distinct) // recipe.eval_batch_size)
+    indices = context.plan.round_robin(context.group.rank, total)
+    jobs = [distinct[index::total] for index in indices]
+    skipped = sum(map(len, jobs))
+    with contextlib.closing(staged_batches(context, loader.evaluation_batch, jobs)) as batches:
+        for index, job, batch in zip(indices, jobs, batches, strict=True):
+            context.group.heartbeat.enter_phase("eval")
+            if positions := distinct.searchsorted(batch.rows).tolist():
+                features[positions], is_readable[positions] = frozen(batch), 1
+            skipped -= len(job)
+            report_progress((index + 1) * len(distinct) // total, len(distinct))
+            if time.monotonic() > deadline:
+                break
     context.group.all_reduce(features)
     context.group.all_reduce(is_readable)
+    skipped = int(sum(each for (each,) in context.group.all_gather([skipped])))
     order = order[is_readable.bool().cpu().numpy()[order]]
-    return distinct[order], features[order.tolist()]
+    return RowFeatures(distinct[order], features[order.tolist()], skipped)
 
 
 class FeatureCache:

@@ -1,6 +1,7 @@
 """Checks a data set's labels, and looks for near-duplicates across its splits, from frozen features."""
 
 import itertools
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +16,7 @@ from abreast.data.item import Split
 from abreast.data.loader import Loader
 from abreast.data.rng import Ints, Purpose, hashes
 from abreast.engine.context import ReplicaContext
-from abreast.engine.features import features_of_rows
+from abreast.engine.features import RowFeatures, features_of_rows
 from abreast.engine.prepared_model import PreparedModel
 from abreast.runs.events import Preparing
 from abreast.tasks.label_check import Duplicate, LabelCheck, Suspect
@@ -29,7 +30,7 @@ from abreast.tasks.out_of_fold import (
 )
 
 # A larger data set is cross-validated in random parts, so that memory is bounded and time is linear.
-MAX_PART_IMAGES = 50_000
+MAX_PART_IMAGES, MAX_PART_VALUES = 50_000, 2**27
 
 
 class LabelChecker:
@@ -41,6 +42,7 @@ class LabelChecker:
                 "The model is not a backbone followed by one classifier, so it has no features to compare. "
                 "Name another model with `abreast eval RUN --suspects --features MODEL`."
             )
+        self._width = model.backbone.example_features[0].numel()
         self._context = context
         self._recipe = recipe
         self._model = model
@@ -51,10 +53,12 @@ class LabelChecker:
         self._head = ClassHead(names) if loader.dataset.label_type.one_class_per_image else TagHead(names)
         self._beat = context.group.heartbeat.beat
 
-    def check(self, rows: Ints) -> LabelCheck:
-        projection, suspects, checked, labelled = None, [], 0, 0
+    def check(self, rows: Ints, seconds: float) -> LabelCheck:
+        """Checks as many of the `rows` as it can get the features of in so many `seconds`."""
+        projection, suspects, checked, labelled, skipped = None, [], 0, 0, 0
         seen_rows, seen_vectors = [], []
-        for part, features in self._parts(rows):
+        for part, features, left_out in self._parts(rows, time.monotonic() + seconds):
+            skipped += left_out
             projection = projection or Projection(features)
             vectors = projection.for_matching(features)
             seen_rows.append(part)
@@ -68,9 +72,9 @@ class LabelChecker:
         suspects.sort(key=lambda suspect: (-suspect.score, suspect.row))
         duplicates = list(self._duplicates(np.concatenate(seen_rows), torch.cat(seen_vectors)))
         duplicates.sort(key=lambda duplicate: (-duplicate.similarity, duplicate.rows))
-        return LabelCheck(checked, labelled - checked, suspects, duplicates)
+        return LabelCheck(checked, labelled - checked, suspects, duplicates, skipped)
 
-    def _parts(self, rows: Ints) -> Iterator[tuple[Ints, Tensor]]:
+    def _parts(self, rows: Ints, deadline: float) -> Iterator[RowFeatures]:
         """Yields the readable rows of each part, with their features."""
         context, done = self._context, 0
 
@@ -79,14 +83,15 @@ class LabelChecker:
                 context.emit(Preparing("checking labels", done + images, len(rows)))
 
         shuffled = rows[hashes(Purpose.HOLDOUT, rows).argsort()]
-        for part in np.array_split(shuffled, -(-len(rows) // MAX_PART_IMAGES)):
-            readable, features = features_of_rows(
-                context, self._recipe, self._model, self._loader, np.sort(part), report_progress
+        part_size = max(1, min(MAX_PART_IMAGES, MAX_PART_VALUES // self._width))
+        for part in np.array_split(shuffled, -(-len(rows) // part_size)):
+            readable, features, skipped = features_of_rows(
+                context, self._recipe, self._model, self._loader, np.sort(part), report_progress, deadline
             )
             if not features.isfinite().all():
                 raise InputError("The backbone's features are not finite, so the labels cannot be checked.")
             done += len(part)
-            yield readable, features.flatten(1).float()
+            yield RowFeatures(readable, features.flatten(1).float(), skipped)
 
     def _has_label(self, rows: Ints) -> NDArray[np.bool_]:
         """A class that the model lacks, or the placeholder of a withheld label, is encoded as negative."""

@@ -306,6 +306,7 @@ class CheckLabels(Request[LabelCheck | None]):
     """Look for wrong labels and near-duplicates, with the frozen backbone. All but rank 0 reply None."""
 
     rows: Ints
+    seconds: float  # for their features. The other rows are skipped
 
 
 @dataclass(frozen=True)

@@ -128,8 +128,8 @@ class ReplicaServer:
                 if not context.group.is_rank0:
                     return None
                 return calibrate(recipe, loader.dataset, logits, targets, goals)
-            case messages.CheckLabels(rows):
-                check = LabelChecker(context, recipe, model, loader).check(rows)
+            case messages.CheckLabels(rows, seconds):
+                check = LabelChecker(context, recipe, model, loader).check(rows, seconds)
                 return check if context.group.is_rank0 else None
             case messages.CollectPredictions():
                 return InferenceRunner(context, recipe, model, loader).review_tables()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from abreast.planner.rules import choose_plan, likely_replicas, with_prefetching
 from abreast.planner.speed_options import Context, switch_named
 from abreast.runs.events import EventSink, Note, Scored
 from abreast.runs.folder import RunFolder, open_run
+from abreast.runs.history import read_history
 from abreast.tasks.label_check import LabelCheck
 from abreast.tasks.spec import linear_probe
 from abreast.tasks.table import all_label_types, task_spec
@@ -115,10 +117,12 @@ def check_labels(
     *,
     features: str = "",
     rows: Ints | None = None,
+    seconds: float = math.inf,
 ) -> LabelCheck:
     """Checks `rows`, or else all images. `features` names a pretrained model to use in place of the run's.
 
     A trained backbone has memorised the wrong labels with the right ones, so its features would hide them.
+    The images whose features cannot be had within so many `seconds` are skipped.
     """
     rows = np.arange(len(dataset.index)) if rows is None else rows
     emit = limit_corrupt_images(emit, len(rows))
@@ -143,7 +147,7 @@ def check_labels(
             overrides = _with_arithmetic_of(run, Context(overrides, machine, devices, model))
         plan = with_prefetching(choose_plan(overrides, machine, devices, model, batches), overrides, dataset)
         pool.prepare(messages.Workload(plan, recipe, dataset, weights=weights), emit)
-        check = pool.request_all(messages.CheckLabels(rows), emit)[0]
+        check = pool.request_all(messages.CheckLabels(rows, seconds), emit)[0]
     assert check
     return check
 
@@ -176,5 +180,6 @@ def _with_arithmetic_of(run: RunFolder, context: Context) -> PlanOverrides:
     if plan.on_gpus != bool(context.devices.gpus) or plan.precision == "tf32":
         return overrides
     # The stored plan of a fine-tuned run is that of its second stage, which has no frozen layers.
-    int8 = (plan.int8 or run.recipe.fine_tuning.is_on) and not switch_named("int8").obstacle(context)
+    is_fine_tuned = run.recipe.fine_tuning.is_on and read_history(run.path).step > run.recipe.steps
+    int8 = (plan.int8 or is_fine_tuned) and not switch_named("int8").obstacle(context)
     return dataclasses.replace(overrides, precision=plan.precision, int8=int8)

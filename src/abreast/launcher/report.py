@@ -4,6 +4,7 @@ A part that cannot be made is left out with the reason, and the rest of the page
 """
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ from abreast.report.page.markup import Content, key_figures
 from abreast.report.page.plan import plan_section, recipe_section
 from abreast.report.page.review import mistakes_section, validation_section
 from abreast.report.page.run_data import RunData, RunState
+from abreast.report.text import duration
 from abreast.runs.events import Event, EventSink, Note
 from abreast.runs.files import opened_folder
 from abreast.runs.folder import RunFolder, is_script_folder, open_run
@@ -58,6 +60,8 @@ Part = TypeVar("Part")
 # The defaults of `--images`.
 MAX_IMAGES = 10_000
 MAX_IMAGES_WHILE_TRAINING = 500
+# Without `--images`, the time for the label check's features. Those that the run has kept take little of it.
+MAX_FEATURE_SECONDS = 30.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +151,7 @@ def _gather(
     if state == "training" and overrides == PlanOverrides():
         # The training has the devices and all of their memory.
         overrides = PlanOverrides(devices="cpu", replicas=1, threads=1, loader_threads=0)
+    seconds = MAX_FEATURE_SECONDS if images is None else math.inf
     if images is None:
         images = MAX_IMAGES_WHILE_TRAINING if state == "training" else MAX_IMAGES
     history = read_history(run.path)
@@ -169,7 +174,7 @@ def _gather(
         review = Missing("--images 0 was given.")
     else:
         review = _or_missing(lambda: _review(run, overrides, images, emit_and_keep_notes))
-    labels = _or_missing(lambda: _labels(run, overrides, images, emit))
+    labels = _or_missing(lambda: _labels(run, overrides, images, seconds, emit))
     data = ReportData(
         name,
         run,
@@ -217,7 +222,7 @@ def _review(run: RunFolder, overrides: PlanOverrides, images: int, emit: EventSi
 
 
 def _labels(
-    run: RunFolder, overrides: PlanOverrides, images: int, emit: EventSink
+    run: RunFolder, overrides: PlanOverrides, images: int, seconds: float, emit: EventSink
 ) -> LabelGalleries | Caption:
     """Checks the labels of all splits, unless that would take a model which the run has not used."""
     if why_not_checked(run.recipe):
@@ -231,10 +236,17 @@ def _labels(
         )
     dataset = dataset_to_check(run, {}, overrides, emit)
     rows = _sample(np.arange(len(dataset.index)), images)
-    check = check_labels(run, dataset, overrides, emit, rows=rows)
-    return label_galleries(
-        check, len(rows) < len(dataset.index), dataset.index, run.recipe.image.pixel_format
-    )
+    check = check_labels(run, dataset, overrides, emit, rows=rows, seconds=seconds)
+    used, total = len(rows) - check.skipped, len(dataset.index)
+    if check.skipped:
+        emit(
+            Note(
+                f"Labels are checked on {used:,} of {total:,} images, whose features took {seconds:g} s. "
+                f"`abreast eval {run.path} --suspects` checks all, and may take about "
+                f"{duration(seconds * total / used)}."
+            )
+        )
+    return label_galleries(check, used < total, dataset.index, run.recipe.image.pixel_format)
 
 
 def _note_data_changes(run: RunFolder, dataset: Dataset, emit: EventSink) -> None:

@@ -36,6 +36,7 @@ class LabelCheck:
     unchecked: int  # readable images with a label that too few others have
     suspects: Sequence[Suspect]  # the likeliest wrong label first
     duplicates: Sequence[Duplicate]  # the most alike first
+    skipped: int = 0  # images whose features there was no time to compute
 
     def document(self) -> dict[str, Any]:
         """The keys that `eval --suspects --json` adds."""

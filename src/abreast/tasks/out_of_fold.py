@@ -21,8 +21,10 @@ from abreast.tasks.precision_recall import UNKNOWN
 FOLDS = 5
 MIN_EXAMPLES = 4  # of a class in the other folds. With fewer, a head doubts its labels for want of them
 MAX_COMPONENTS = 256
+MAX_EXACT_WIDTH = 2048  # of the features. The time of `eigh` grows with its cube
 MIN_SIMILARITY = 0.8  # of near-duplicates
 
+_BASIS_IMAGES = 1024
 _WEIGHT_DECAY = 1.0  # against the summed loss, for features of unit length
 _MAX_ITERATIONS = 60
 _BLOCK_VALUES = 2**24  # the most scores or similarities that are held at once
@@ -36,12 +38,18 @@ class Projection:
     def __init__(self, features: Tensor) -> None:
         self._mean = features.mean(0)
         centred = features - self._mean
+        basis = None
+        if features.shape[1] > MAX_EXACT_WIDTH:  # the components are then sought in the span of some images
+            basis = torch.linalg.qr(centred[:: -(-len(centred) // _BASIS_IMAGES)].T).Q
+            centred = centred @ basis
         variances, axes = torch.linalg.eigh((centred.T @ centred).cpu().double() / len(features))
-        self._axes: Tensor = axes[:, -MAX_COMPONENTS:].to(features)
+        axes = axes[:, -MAX_COMPONENTS:].to(features)
+        self._axes: Tensor = axes if basis is None else basis @ axes
         variances = variances[-MAX_COMPONENTS:].to(features).clamp(min=0)
         self._length: Tensor = variances.sum().sqrt().clamp(min=1e-12)
         # The mean keeps components that are mere noise from being enlarged.
-        self._spreads = (variances + variances.mean()).sqrt().clamp(min=1e-12)
+        mean_variance = variances.sum() / min(features.shape[1], MAX_COMPONENTS)
+        self._spreads = (variances + mean_variance).sqrt().clamp(min=1e-12)
 
     def for_head(self, features: Tensor) -> Tensor:
         """Returns components whose mean squared length is 1."""

@@ -18,7 +18,7 @@ MAX_DUPLICATES = 12
 @dataclass(frozen=True)
 class LabelGalleries:
     check: LabelCheck
-    is_sample: bool  # whether --images has left some images out
+    is_sample: bool  # whether some images were left out, to save time
     suspects: list[Mistake]
     duplicates: list[list[Mistake]]  # in pairs
 
