@@ -5,6 +5,7 @@ import io
 import shutil
 import sqlite3
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,6 +40,8 @@ from abreast.data.decode import decode
 from abreast.data.loader import Loader
 from abreast.data.rng import samples_at
 from abreast.data.sources.protobuf import parse_prototext
+from abreast.engine.feed import Feed
+from abreast.planner.job import ResolvedJob
 from abreast.tasks.detect.boxes import boxes_of
 from abreast.tasks.detect.formats.records import read_label_map
 
@@ -303,6 +306,25 @@ def test_batches_are_grouped_by_shape_and_cover_each_image_once_per_epoch():
             for start in (0, 2)
         ]
         assert loader.slice_pixels(step) == [part.pixels[..., 0].numel() for part in slices]
+
+
+def test_all_replicas_know_in_which_steps_one_of_them_compiles_a_new_shape():
+    dataset = Listing(write_coco("data", {"train": squares(48)}), 0).dataset
+    recipe = detecting(batch_size=4, slice_size=2)
+    loader, seen, steps = Loader(dataset, recipe, None, print), set(), []
+    plan = SimpleNamespace(exact=False)
+    contexts = [SimpleNamespace(group=SimpleNamespace(rank=rank), plan=plan) for rank in (0, 1)]
+    feeds = [Feed(context, recipe, loader, iter) for context in contexts]
+    for step in range(12):
+        before = len(seen)
+        for rank, feed in enumerate(feeds):
+            (index,) = feed.slice_indices(step, (1, 1))
+            start = 4 * step + 2 * index
+            seen.add((rank, loader.training_batch(*loader.sample_order(start, start + 2)).pixels.shape))
+        steps.append(len(seen) > before)
+        assert [feed.has_new_shape(step, (1, 1)) for feed in feeds] == [steps[-1]] * 2
+    assert 2 < sum(steps) < 12
+    assert ResolvedJob(recipe, dataset, *[None] * 4).image_shapes == 3
 
 
 def test_slices_are_assigned_so_that_replicas_finish_together():

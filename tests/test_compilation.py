@@ -17,6 +17,7 @@ from abreast.launcher.planning import plan_by_rule
 from abreast.models.facts import Block, MemoryProfile, ModelSpec
 from abreast.models.inspection import inspect_model
 from abreast.planner.compilation import blocks_to_compile
+from abreast.planner.job import ResolvedJob
 from abreast.planner.tuner import Tuner, baseline_plan
 from abreast.runs.ledger import PhaseTimes
 from abreast.tasks.table import model_adapter
@@ -159,6 +160,12 @@ def test_five_minutes_on_a_gpu_repay_compiling_blocks_that_repeat():
     ):
         assert (decision.gain, decision.reason) == (None, "the run is too short to repay a trial")
     assert compiles(300, gain=1.05).reason == "the run is too short to repay the compiler"
+
+
+def test_each_shape_of_a_detector_s_images_adds_to_the_cost_of_compiling(monkeypatch):
+    monkeypatch.setattr(ResolvedJob, "image_shapes", 5)
+    assert not compiles(300).taken
+    assert compiles(1500).taken
 
 
 def test_why_prices_the_all_reduce_that_a_plan_leaves_exposed():

@@ -259,7 +259,6 @@ def test_data_reports_invalid_boxes_and_draws_the_rest(scenes):
     [
         ("--model nets:plain", "must return torchvision's FasterRCNN"),
         ("--model fasterrcnn_resnet50", "Did you mean fasterrcnn_resnet50_fpn"),
-        ("--model nets:one_stage --compile", "unless you give --fit squash. Leave out --compile"),
         ("--model nets:one_stage --metric top1", "--metric must be one of map, map50"),
     ],
 )

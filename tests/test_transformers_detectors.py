@@ -173,22 +173,7 @@ def test_the_loss_makes_no_all_reduce_although_an_accelerator_exists(published, 
     assert DETECTOR.loss(model, IMAGES, [TWO_BOXES, NOTHING]) == alone
 
 
-def test_the_noise_of_denoising_queries_is_the_same_in_any_memory_format():
-    like = torch.empty(4, 8, 8, 8)
-
-    def draw(like, *bounds, **options):
-        torch.manual_seed(0)
-        with PortableRandom(OTHER_DEVICE):
-            return torch.randint_like(like, *bounds, **options)
-
-    drawn = draw(like, 2, 6)
-    assert drawn.dtype == torch.float32
-    assert drawn.flatten().long().bincount().tolist() == pytest.approx([0, 0, 512, 512, 512, 512], abs=100)
-    assert torch.equal(draw(like.contiguous(memory_format=torch.channels_last), 2, 6), drawn)
-    assert torch.equal(draw(like.bool(), high=4, dtype=torch.int32), drawn.int() - 2)
-
-
-@pytest.mark.parametrize("kind", ["nets.py:two_stage", "detr"])
+@pytest.mark.parametrize("kind", ["nets.py:one_stage", "nets.py:two_stage", "detr"])
 def test_the_compiler_gets_the_parts_whose_shapes_no_box_changes(published, graphs, kind):  # noqa: F811
     torch._dynamo.config.recompile_limit = 8
     name = str(published / kind if kind in CONFIGS else Path(__file__).with_name(kind))

@@ -229,11 +229,16 @@ def slowest_replica_seconds(shares: Shares, slice_seconds: Sequence[float]) -> f
 def slice_indices(shares: Shares, rank: int, costs: Sequence[float] | None = None) -> list[int]:
     """Returns the indices of a replica's slices. They are assigned round-robin, until each has its share.
 
-    With `costs`, the costliest remaining slice goes to the replica with the lowest load for its share.
+    With `costs`, they are those of `balanced_slices`.
     """
-    if costs is None:
-        owners = [owner for turn in range(max(shares)) for owner, share in enumerate(shares) if turn < share]
-        return [index for index, owner in enumerate(owners) if owner == rank]
+    if costs is not None:
+        return balanced_slices(shares, costs)[rank]
+    owners = [owner for turn in range(max(shares)) for owner, share in enumerate(shares) if turn < share]
+    return [index for index, owner in enumerate(owners) if owner == rank]
+
+
+def balanced_slices(shares: Shares, costs: Sequence[float]) -> list[list[int]]:
+    """Returns each replica's slices. The costliest that remains goes to the lowest load for its share."""
     assigned: list[list[int]] = [[] for _ in shares]
     loads = [0.0] * len(shares)
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -241,4 +246,4 @@ def slice_indices(shares: Shares, rank: int, costs: Sequence[float] | None = Non
         owner = min(unfilled, key=lambda r: (loads[r] + costs[index]) / shares[r])
         assigned[owner].append(index)
         loads[owner] += costs[index]
-    return sorted(assigned[rank])
+    return list(map(sorted, assigned))

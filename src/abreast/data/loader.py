@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -123,14 +124,18 @@ class Loader:
             samples, epochs = samples_at(recipe.seed, len(self.dataset.train.array), start, stop)
         return samples, epochs % recipe.augment.views if recipe.augment.views else epochs
 
-    def slice_pixels(self, step: int) -> list[int] | None:
-        """Returns the pixel count of each of a step's slices, or None if all images have one size."""
+    def slice_shapes(self, step: int) -> list[tuple[int, ...]] | None:
+        """Returns the length, height and width of each slice, or None if all images have one size."""
         recipe = self._recipe
         if recipe.image.fit != "keep":
             return None
         samples, _ = self.sample_order(step * recipe.batch_size, (step + 1) * recipe.batch_size)
         sizes = self._input_sizes[samples]
-        return [len(sizes[part]) * int(sizes[part].max(0).prod()) for part in recipe.slices]
+        return [(len(sizes[part]), *sizes[part].max(0).tolist()) for part in recipe.slices]
+
+    def slice_pixels(self, step: int) -> list[int] | None:
+        shapes = self.slice_shapes(step)
+        return list(map(math.prod, shapes)) if shapes else None
 
     def unused_images(self, step: int) -> int:
         """Returns how many images were too late for the last full batch. Only a renderer leaves any."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.config.plan import Shares, slice_indices
+from abreast.config.plan import Shares, balanced_slices, slice_indices
 from abreast.config.recipe import Recipe
 from abreast.data import global_rng
 from abreast.data.collated import Collated
@@ -54,6 +54,7 @@ class Feed:
         self._loader = loader
         self._source = source
         self._shares: Shares = ()
+        self._seen_shapes: set[tuple[int, ...]] = set()  # each with the rank that has had it
         self._inputs = source(())
 
     def slice_indices(self, step: int, shares: Shares) -> list[int]:
@@ -62,6 +63,15 @@ class Feed:
         They are balanced by cost, except under `--exact`, whose sum in order needs them round-robin.
         """
         return slice_indices(shares, self._rank, None if self._exact else self._loader.slice_pixels(step))
+
+    def has_new_shape(self, step: int, shares: Shares) -> bool:
+        """Whether some replica gets a slice of a shape that it has not had. Call it once for every step."""
+        if not (shapes := self._loader.slice_shapes(step)):
+            return False
+        seen = len(self._seen_shapes)
+        for rank, indices in enumerate(balanced_slices(shares, list(map(math.prod, shapes)))):
+            self._seen_shapes.update((rank, *shapes[index]) for index in indices)
+        return len(self._seen_shapes) > seen
 
     def inputs(self, step: int, shares: Shares) -> Inputs:
         """Returns the inputs from `step` on. The source reads ahead, so it restarts if the shares change."""

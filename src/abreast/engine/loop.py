@@ -177,7 +177,8 @@ class Trainer:
         penalty = self._train_step.weight_penalty() if self._logger.is_due(step + 1) else 0.0
         # The compiler and cuDNN's benchmarking do their work in the first step at each image size.
         is_new_size = step == self._first_step or size_at(step) != size_at(step - 1)
-        is_warm_up = is_new_size and (plan.compile or plan.on_gpus)
+        has_new_shape = plan.compile and feed.has_new_shape(step, shares)
+        is_warm_up = has_new_shape or (is_new_size and (plan.compile or plan.on_gpus))
         phase = self._timer.phase("startup") if is_warm_up else contextlib.nullcontext()
         with self._hooks.saving_on_failure(step), phase:
             indices = feed.slice_indices(step, shares)

@@ -277,6 +277,8 @@ def _advise(job: ResolvedJob, config: TrainConfig, emit: EventSink) -> None:
     recipe, images = job.recipe, job.data_facts.train_images
     for text in slice_advice(recipe, job.model_facts, job.devices, config.plan.replicas):
         emit(Note(text))
+    if config.plan.compile and (shapes := job.image_shapes) > 1:
+        emit(Note(f"The images have {shapes} shapes, and each is compiled. --fit squash gives them one."))
     if (unseen := images - recipe.steps * recipe.batch_size) > 0 and not (
         recipe.data.frames or config.time_limit
     ):

@@ -44,10 +44,13 @@ def compile_seconds(plan: Plan, recipe: Recipe, model: ModelFacts) -> float:
     return START_SECONDS + LAYER_SECONDS * layers
 
 
-def input_shapes(recipe: Recipe) -> int:
-    """Returns how many shapes a run's slices have. Each is compiled anew."""
+def input_shapes(recipe: Recipe, image_shapes: int = 1) -> int:
+    """Returns how many shapes a run's slices have. Each is compiled anew.
+
+    `image_shapes` is above 1 where images keep their aspect ratios.
+    """
     image_sizes = len(set(growing_sizes(recipe.image.size))) if recipe.image.progressive else 1
-    return image_sizes * len({part.stop - part.start for part in recipe.slices})
+    return image_shapes * image_sizes * len({part.stop - part.start for part in recipe.slices})
 
 
 def _layers(model: ModelFacts) -> int:

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from abreast.config.recipe import Recipe
 from abreast.data.dataset import Dataset
+from abreast.data.resolution import input_sizes
 from abreast.data.survey import DataFacts
 from abreast.hardware.machine import Gpu, Machine
 from abreast.models.facts import ModelFacts
+
+SAMPLED_SIZES = 2000
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,15 @@ class ResolvedJob:
     machine: Machine
     devices: Devices
     launcher_bytes: int = 0  # it has built the user's Dataset, so a loader worker would take about as much
+
+    @property
+    def image_shapes(self) -> int:
+        """How many sizes the model gets the training images at, going by a sample of them."""
+        if self.recipe.image.fit != "keep" or self.recipe.data.frames:
+            return 1
+        rows = self.dataset.train.array
+        sizes = self.dataset.index.sizes[rows[:: len(rows) // SAMPLED_SIZES + 1]]
+        return len(np.unique(input_sizes(sizes, self.recipe), axis=0))
 
     @property
     def images_to_load(self) -> int:

@@ -39,10 +39,11 @@ class Context:
     devices: Devices
     model: ModelFacts
     recipe: Recipe | None = None  # None where only the model matters, as in inference
+    image_shapes: int = 1
 
     @classmethod
     def of(cls, overrides: PlanOverrides, job: ResolvedJob) -> Self:
-        return cls(overrides, job.machine, job.devices, job.model_facts, job.recipe)
+        return cls(overrides, job.machine, job.devices, job.model_facts, job.recipe, job.image_shapes)
 
 
 @dataclass(frozen=True)
@@ -274,14 +275,15 @@ def _try_int8(option: SpeedOption, plan: Plan, context: Context) -> Proposals:
 
 def _compile_obstacle(context: Context) -> str:
     if context.model.fixed_shape_modules and context.recipe:
-        keeps_shapes = context.recipe.image.fit == "keep"
-        return "the shapes change with every image, unless you give --fit squash" if keeps_shapes else ""
+        is_unknown = context.recipe.image.fit == "keep" and context.recipe.data.frames
+        return "a renderer's frames may have any shape, unless you give --fit squash" if is_unknown else ""
     return _CHANGING_SHAPES if context.model.has_dynamic_shapes else ""
 
 
 def _try_compile(option: SpeedOption, plan: Plan, context: Context) -> Proposals:
     if context.recipe and not (plan.int8 or option.obstacle(context)):
-        seconds = compile_seconds(plan, context.recipe, context.model) * input_shapes(context.recipe)
+        shapes = input_shapes(context.recipe, context.image_shapes)
+        seconds = compile_seconds(plan, context.recipe, context.model) * shapes
         compiled = option.set_in(plan, True)
         yield Candidate(
             option.name, compiled, extra_seconds=seconds, likely_gain=LIKELY_GAIN[plan.device_kind]

@@ -179,7 +179,8 @@ class Tuner:
 
     def _seconds_left_to_compile(self, plan: Plan) -> float:
         """The trial has compiled one shape, and torch has cached its code."""
-        return self._trials.time(plan).first_step * (WARM_SHARE + input_shapes(self._job.recipe) - 1)
+        shapes = input_shapes(self._job.recipe, self._job.image_shapes)
+        return self._trials.time(plan).first_step * (WARM_SHARE + shapes - 1)
 
     def _compare(self, with_option: Plan, without_option: Plan, candidate: Candidate) -> _Comparison:
         """Times both plans in turn, and repeats that if the result is close to the candidate's `min_gain`.

@@ -53,7 +53,7 @@ class LiveLoader(Loader):
     def sample_order(self, start: int, stop: int) -> tuple[Ints, Ints]:
         return self._schedule.frames_at(start, stop)
 
-    def slice_pixels(self, step: int) -> None:
+    def slice_shapes(self, step: int) -> None:
         """Returns None, since a frame's size is not known before it is rendered."""
 
     def wait_for_frames(self, step: int) -> EndReason:
