@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from abreast.hardware import peak
+from abreast.kernels import matmul
 from abreast.kernels.flops import Flops
 from abreast.kernels.substitutes import Substitutes
 from abreast.models.profiling.profiler import ComputeProfiler
@@ -113,6 +114,25 @@ def test_our_kernels_count_the_multiplications_that_they_do(groups, kernel, exec
     assert ours.direct_flops == plain.flops == 3 * 2 * 2 * 16 * 16 * conv.weight.numel()
     assert ours.flops == pytest.approx(executed * plain.flops)
     assert kinds.CONVOLUTION in ours.operations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "kind"),
+    [
+        (lambda: nn.Linear(64, 128), kinds.MATMUL),
+        (lambda: nn.Conv2d(32, 128, 1), kinds.CONVOLUTION),
+        (lambda: nn.Conv2d(32, 128, 3, 2, 1), kinds.CONVOLUTION),
+    ],
+)
+def test_our_matmul_counts_as_the_layer_that_it_computes(layer, kind, monkeypatch):
+    monkeypatch.setattr(matmul, "SUITS_PROCESSOR", True)
+    inputs = torch.ones(2, 64, 64, 32).permute(0, 3, 1, 2).requires_grad_()
+    plain = profiled(layer(), inputs)
+    with Substitutes(kernels=True, winograd=True, emit=pytest.fail):
+        ours = profiled(layer(), inputs)
+    assert ours.flops == plain.flops > 0
+    assert {kinds.MATMUL, kinds.CONVOLUTION} & set(ours.operations) == {kind}
 
 
 def test_profiling_changes_no_gradient_and_draws_no_random_number():

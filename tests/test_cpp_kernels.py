@@ -13,11 +13,17 @@ from helpers import answer, events, model_bytes, notes, refusal, train, train_ar
 from test_python_kernels import with_gradients
 
 from abreast.hardware.machine import compiler_command, this_machine
-from abreast.kernels import jit
+from abreast.kernels import jit, matmul
 from abreast.kernels.substitutes import Substitutes
 from abreast.runs.folder import open_run
 
 pytestmark = pytest.mark.skipif(not compiler_command(), reason="needs g++")
+
+
+@pytest.fixture(autouse=True)
+def matmul_on_any_processor(monkeypatch):
+    monkeypatch.setattr(matmul, "SUITS_PROCESSOR", True)
+    monkeypatch.setattr(matmul, "MIN_MULTIPLICATIONS", 0)
 
 
 def substituted(function, name=""):
@@ -63,11 +69,58 @@ def test_winograd_matches_torchs_convolution(shape, size):
     assert_same(functools.partial(F.conv2d, padding=size // 2), "Winograd", *inputs)
 
 
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((288, 64), 32), ((3, 101, 300), 275), ((4, 29, 31, 17), 21), ((257, 2100), 16)]
+)
+def test_the_matmul_matches_torchs_linear_layer(shape, outputs):
+    inputs = random_tensor(*shape), random_tensor(outputs, shape[-1]), random_tensor(outputs)
+    assert_same(F.linear, "Matmul", *inputs)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (3, 2)])
+@pytest.mark.parametrize("shape", [(5, 43, 15, 22), (3, 16, 32, 31)])
+def test_the_matmul_matches_torchs_convolution(shape, size, stride):
+    inputs = random_tensor(*shape), random_tensor(130, shape[1], size, size), random_tensor(130)
+    assert_same(functools.partial(F.conv2d, stride=stride, padding=size // 2), "DenseConv", *inputs)
+
+
+@pytest.mark.parametrize("requires_grad", [(True, False), (False, True)])
+def test_the_matmul_takes_any_strides_and_its_output_may_be_changed(requires_grad):
+    def gradient(linear):
+        x, weight = random_tensor(600, 90)[::2, 1::2], random_tensor(45, 50).T
+        inputs = [t.detach().requires_grad_(each) for t, each in zip((x, weight), requires_grad, strict=True)]
+        outputs = linear(*inputs, random_tensor(100)[::2]).add_(1)
+        return outputs, torch.autograd.grad(outputs.sum(), inputs[requires_grad.index(True)])
+
+    torch.testing.assert_close(gradient(substituted(F.linear, "Matmul")), gradient(F.linear))
+
+
+def test_the_matmul_gives_the_same_bits_with_any_number_of_threads():
+    inputs = [random_tensor(*shape, dtype=torch.float32) for shape in ((2100, 300), (70, 300), (70,))]
+    before, results = torch.get_num_threads(), []
+    for count in (1, 7):
+        torch.set_num_threads(count)
+        results.append(with_gradients(substituted(F.linear, "Matmul"), *inputs)[:3])
+    torch.set_num_threads(before)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_the_matmul_leaves_autocast_and_vmap_to_torch():
+    x, weight = random_tensor(2, 300, 32, dtype=torch.float32), random_tensor(32, 32, dtype=torch.float32)
+    for linear in (torch.autocast("cpu")(F.linear), torch.vmap(F.linear, (0, None))):
+        torch.testing.assert_close(substituted(linear)(x, weight), linear(x, weight), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("name", "function", "weight_shape"),
     [
         ("Winograd", lambda x, weight: F.conv2d(x, weight, padding=1), (32, 32, 3, 3)),
         ("Depthwise", lambda x, weight: F.conv2d(x, weight, None, 2, (1, 0), 1, 32), (32, 1, 3, 3)),
+        ("Matmul", F.linear, (20, 33)),
+        ("DenseConv", F.conv2d, (20, 32, 1, 1)),
+        ("DenseConv", lambda x, weight: F.conv2d(x, weight / 10, None, 2, 1), (128, 32, 3, 3)),
         ("_BatchNorm", lambda x, weight: F.batch_norm(x, None, None, weight, training=True), (32,)),
         ("_MaxPool", lambda x, weight: F.max_pool2d(x * weight, 3, 2, 1), (1,)),
     ],
@@ -84,9 +137,12 @@ def test_a_gradient_penalty_gets_torchs_second_derivative(name, function, weight
 
 
 @pytest.mark.parametrize("requires_grad", [(True, False), (False, True)])
-@pytest.mark.parametrize(("name", "groups"), [("Winograd", 1), ("Depthwise", 32)])
-def test_convolutions_take_any_strides_and_frozen_parts(name, groups, requires_grad):
-    x, weight = random_tensor(4, 64, 13, 13)[:, 32:, 1:], random_tensor(32, 32 // groups, 3, 3).contiguous()
+@pytest.mark.parametrize(
+    ("name", "groups", "size"), [("Winograd", 1, 3), ("Depthwise", 32, 3), ("DenseConv", 1, 1)]
+)
+def test_convolutions_take_any_strides_and_frozen_parts(name, groups, size, requires_grad):
+    x = random_tensor(4, 64, 13, 13)[:, 32:, 1:]
+    weight = random_tensor(32, 32 // groups, size, size).contiguous()
     inputs = (
         tensor.detach().requires_grad_(required)
         for tensor, required in zip((x, weight), requires_grad, strict=True)
@@ -139,6 +195,7 @@ CASES = {
     "winograd 3": convolution(3),
     "winograd 5": convolution(5),
     "depthwise": convolution(3, 64),
+    "1x1": convolution(1),
     "norm": (lambda x, weight: F.batch_norm(x, None, None, weight, None, True), ((4, 64, 26, 26), (64,))),
     "pooling": (functools.partial(F.max_pool2d, kernel_size=2), ((4, 64, 26, 26),)),
     "attention": (lambda x: F.scaled_dot_product_attention(x, x.flip(2), x.flip(3)), ((2, 3, 50, 16),)),
@@ -153,6 +210,7 @@ MAX_ERROR = {
         "winograd 3": 1.5e-6,
         "winograd 5": 6e-6,  # its transforms magnify rounding four times as much as those of 3x3
         "depthwise": 1e-6,
+        "1x1": 1e-6,
         "norm": 1e-6,
         "pooling": 0.0,
         "attention": 1e-6,  # in fp32 this is torch's kernel, so the margin is wider
@@ -163,6 +221,7 @@ MAX_ERROR = {
         "winograd 3": 2e-2 if this_machine().bf16 else 4e-3,
         "winograd 5": 4e-3,
         "depthwise": 4e-3,
+        "1x1": 8e-3,  # in bf16 this is torch's kernel
         "norm": 4e-3,
         "pooling": 4e-3,
         "attention": 8e-3,  # the attention weights are rounded to bf16 as well
@@ -236,6 +295,7 @@ def test_narrower_simd_vectors_give_the_same_result(monkeypatch, disabled):
     monkeypatch.setenv("CXX", f"{' '.join(compiler_command())} -mno-{disabled}")
     for case in ("winograd 3", "depthwise", "pooling"):
         assert relative_error(case, torch.bfloat16) <= MAX_ERROR[torch.bfloat16][case]
+    assert relative_error("1x1", torch.float32) <= MAX_ERROR[torch.float32]["1x1"]
 
 
 @pytest.mark.usefixtures("empty_library_cache")
@@ -259,6 +319,9 @@ def test_a_corrupt_kernel_cache_is_rebuilt(monkeypatch, cache):
         lambda x: F.conv2d(x, random_tensor(64, 64, 3, 3), random_tensor(32), padding=1),
         lambda x: F.conv2d(x, random_tensor(64, 1, 3, 3), groups=32),
         lambda x: F.batch_norm(x, None, None, random_tensor(32), None, True),
+        lambda x: F.conv2d(x, random_tensor(32, 64, 1, 1, dtype=torch.float32)),
+        lambda x: F.linear(x, random_tensor(32, 64)),
+        lambda x: F.linear(x, random_tensor(32, 26), random_tensor(26)),
     ],
 )
 def test_an_invalid_call_raises_torchs_error(faulty):

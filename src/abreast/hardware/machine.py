@@ -75,6 +75,14 @@ def this_machine(root: Path = Path("/")) -> Machine:
     )
 
 
+def is_amd_processor() -> bool:
+    try:
+        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as cpuinfo:
+            return "AuthenticAMD" in cpuinfo.read(1000)
+    except OSError:
+        return False
+
+
 def _architecture() -> str:
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return APPLE_SILICON

@@ -1,4 +1,4 @@
-"""The FLOPs of our convolution operators, from their arguments as a profiler's trace records them."""
+"""The FLOPs of our convolutions and matmuls, from their arguments as a profiler's trace records them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -35,6 +35,17 @@ def _depthwise_weight_grad(shapes: Shapes, values: Values) -> Flops:
     return Flops(flops, flops)
 
 
+def _matmul(shapes: Shapes, values: Values) -> Flops:
+    """Also a 1x1 convolution, whose second argument is its matrix."""
+    flops = 2 * math.prod(shapes[0]) * shapes[1][1]
+    return Flops(flops, flops)
+
+
+def _dense_conv_weight_grad(shapes: Shapes, values: Values) -> Flops:
+    flops = 2 * shapes[0][1] * math.prod(shapes[1]) * values[2] ** 2
+    return Flops(flops, flops)
+
+
 def _int8_conv(shapes: Shapes, values: Values) -> Flops:
     (batch, channels, *sides), (out_channels,) = shapes[0], shapes[4]
     kernel, stride, padding, dilation = values[6]
@@ -48,14 +59,17 @@ def _int8_linear(shapes: Shapes, values: Values) -> Flops:
     return Flops(flops, flops)
 
 
-OWN_CONVOLUTIONS = (
-    "winograd|depthwise|int8_conv"  # a pattern for the names of these operators and of their callers
-)
+# Patterns for the names of these operators and of their callers.
+OWN_CONVOLUTIONS = "winograd|depthwise|(int8|pointwise|dense)_?conv"
+OWN_MATMULS = "int8_linear|::matmul$|^Matmul(Backward)?$"
 OWN_FORMULAS: dict[str, Callable[[Shapes, Values], Flops]] = {
     "abreast::winograd": lambda shapes, _: _winograd(shapes[0], shapes[1][0], shapes[1][2]),
     "abreast::winograd_weight_grad": lambda shapes, values: _winograd(shapes[0], shapes[1][1], values[2]),
     "abreast::depthwise": _depthwise,
     "abreast::depthwise_weight_grad": _depthwise_weight_grad,
+    "abreast::matmul": _matmul,
+    "abreast::pointwise_conv": _matmul,
+    "abreast::dense_conv_weight_grad": _dense_conv_weight_grad,
     "abreast::int8_conv": _int8_conv,
     "abreast::int8_linear": _int8_linear,
 }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..hardware.compiler import BuildError
-from . import depthwise, int8, winograd
+from . import depthwise, int8, matmul, winograd
 from .jit import MIN_CHANNELS, autocast, is_supported_batch, pair
 from .norm import batch_norm
 from .pooling import max_pool2d
@@ -26,8 +26,8 @@ MIN_INT8_SHARE = 0.05  # of a model's parameters. A network's early layers have 
 def cpu_kernels(*, emit: Callable[[str], object] = warnings.warn, batch_scale: float = 1.0) -> "Substitutes":
     """Returns a reusable context in which any model runs on abreast's CPU kernels.
 
-    They need channels-last tensors, and leave all other calls to torch. `emit` is told if they cannot be
-    built. They are chosen as if each batch were `batch_scale` times as large.
+    They need their images channels-last, and leave all other calls to torch. `emit` is told if they cannot
+    be built. They are chosen as if each batch were `batch_scale` times as large.
     """
     return Substitutes(kernels=True, winograd=True, emit=emit, batch_scale=batch_scale)
 
@@ -68,7 +68,7 @@ class Substitutes(TorchFunctionMode):
         self, *, kernels: bool, winograd: bool, emit: Callable[[str], object], batch_scale: float = 1.0
     ) -> None:
         super().__init__()
-        self._use_depthwise = kernels
+        self._use_kernels = kernels
         self._use_winograd = winograd
         self._emit = emit
         self._batch_scale = batch_scale
@@ -77,6 +77,7 @@ class Substitutes(TorchFunctionMode):
             replacements[F.batch_norm] = functools.partial(batch_norm, batch_scale)
             replacements[F.max_pool2d] = functools.partial(max_pool2d, batch_scale)
             replacements[F.scaled_dot_product_attention] = attention
+            replacements[F.linear] = self._linear
         self._replacements = replacements
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,6 +89,10 @@ class Substitutes(TorchFunctionMode):
                 self._replacements.clear()
                 self._emit(f"Our kernels cannot be built here, so torch's do the work: {error}.")
         return func(*args, **kwargs)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        is_supported = matmul.supports_linear(input, weight, bias, self._batch_scale)
+        return (matmul.Matmul.apply if is_supported else F.linear)(input, weight, bias)
 
     def _conv2d(
         self,
@@ -115,11 +120,17 @@ class Substitutes(TorchFunctionMode):
             ):
                 return winograd.Winograd.apply(x, weight, bias)
             if (
-                self._use_depthwise
+                self._use_kernels
                 and isinstance(pads[0], int)
                 and depthwise.supports(x, weight, strides, pads)
             ):
                 return depthwise.Depthwise.apply(x, weight, bias, strides[0], *pads)
+            if (
+                self._use_kernels
+                and groups == 1
+                and matmul.supports_conv(x, weight, bias, strides, pads, self._batch_scale)
+            ):
+                return matmul.DenseConv.apply(x, weight, bias, strides[0])
         return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
 
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from ...kernels.flops import OWN_CONVOLUTIONS, OWN_FORMULAS, Flops, Shapes, Values
+from ...kernels.flops import OWN_CONVOLUTIONS, OWN_FORMULAS, OWN_MATMULS, Flops, Shapes, Values
 from ...runs import compute_profile as kinds
 
 # The first match counts. These also match autograd functions, such as those of our own kernels.
@@ -13,7 +13,9 @@ _KINDS = {
     kinds.ELEMENTWISE: r"^aten::.*(log_softmax|loss|cross_entropy)",
     kinds.CONVOLUTION: f"conv(olution|[123]d|_transpose)|{OWN_CONVOLUTIONS}",
     kinds.ATTENTION: r"attention|softmax",
-    kinds.MATMUL: r"^aten::(_?(add|b|badd)?mm(_|_activation)?|linear|matmul|einsum)$|(mkl.*::|int8)_.*linear",
+    kinds.MATMUL: (
+        rf"^aten::(_?(add|b|badd)?mm(_|_activation)?|linear|matmul|einsum)$|mkl.*::_.*linear|{OWN_MATMULS}"
+    ),
     kinds.NORMALISATION: r"(batch|layer|group|instance|rms)_?norm",
     kinds.POOLING: r"pool|roi_?align",
     kinds.COPIES: r"^aten::(to|_to_copy|copy_|clone|contiguous|cat|stack|reshape|(constant_)?pad(_nd)?)$",
