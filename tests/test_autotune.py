@@ -29,7 +29,7 @@ from abreast.autotune.option import Option, StepTimes
 from abreast.autotune.summary import OPTIONS
 from abreast.autotune.tuner import Tuner
 from abreast.hardware.machine import compiler_command
-from abreast.kernels import winograd
+from abreast.kernels import matmul, winograd
 
 needs_compiler = pytest.mark.skipif(not compiler_command(), reason="needs g++")
 
@@ -59,7 +59,23 @@ def test_large_gains_are_proved_in_a_few_slow_steps():
     options = [option("kernels", is_likely=True, needs="layout"), option("layout", is_likely=True)]
     found, history = searched(options, gains)
     assert found.gains == pytest.approx(gains | {search.ALL_TOGETHER: 1.6 * 1.3})
-    assert sum(each != set(gains) for each in history) == 3
+    assert sum(each != set(gains) for each in history) == 2 + search.PLAIN_TURNS
+
+
+@pytest.mark.parametrize("seconds", [0.05, 0.5, 4])
+def test_the_total_gain_is_that_of_warm_steps(seconds):
+    """The script's first steps are slow whatever their options, and so is the first with each option."""
+    allocator = option("allocator", is_likely=True, alternates=False, part="system")
+    found = search.Search([option("kernels", is_likely=True), allocator], {})
+    decisions, warm = found.steps(), set()
+    names = decisions.send(None)
+    for step in range(2, 300):
+        cold = 1.5 if step <= 3 or not names <= warm else 1.0
+        warm |= names
+        system = seconds * (cold - 1 + (0 if "allocator" in names else 0.05))
+        compute = seconds / (1.3 if "kernels" in names else 1)
+        names = decisions.send(StepTimes(compute + system, system=system))
+    assert found.gains == pytest.approx({"kernels": 1.3, "allocator": 1.05, search.ALL_TOGETHER: 1.3 * 1.05})
 
 
 @pytest.mark.parametrize("is_likely", [True, False])
@@ -224,6 +240,41 @@ def test_the_layout_and_the_kernels_change_nothing(script, tuned, monkeypatch):
     assert verdicts["kernels"]["is_used"], verdicts
     assert len(calls) > 10
     assert_same(ours, training(**script))
+
+
+def transformer_training():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 32, 2, 2), nn.Flatten(2), nn.Linear(64, 48), nn.ReLU(inplace=True), nn.Dropout()
+    net, images = nn.Sequential(*layers).double(), torch.randn(8, 3, 16, 16).double()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
+    for _ in range(12):
+        net(images).square().mean().backward()
+        optimizer.step()
+    with torch.inference_mode():
+        return ([net.eval()(images) for _ in range(3)], net.state_dict(), torch.rand(1)), None
+
+
+@needs_compiler
+@pytest.mark.parametrize("error", [0, 1e-4])
+def test_linear_layers_get_our_matmul_in_validation_too_unless_it_is_wrong(error, tuned, monkeypatch):
+    calls, apply = [], matmul.Matmul.apply
+
+    def counted(*inputs):
+        calls.append(torch.is_inference_mode_enabled())
+        return apply(*inputs) * (1 + error)
+
+    monkeypatch.setattr(matmul, "SUITS_PROCESSOR", True)
+    monkeypatch.setattr(matmul, "MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(matmul.Matmul, "apply", counted)
+    with tuned("channels-last", "kernels") as verdicts:
+        ours = transformer_training()
+    assert list(verdicts) == ["kernels"]
+    if error:
+        assert "in linear, its error is" in verdicts["kernels"]["reason"]
+    else:
+        assert calls.count(False) > 5
+        assert calls.count(True) == 2  # the first call of validation is only observed
+    assert_same(ours, transformer_training())
 
 
 def writes_through_a_view(net, x):
@@ -400,6 +451,31 @@ def test_the_store_of_a_destroyed_process_group_is_let_go(monkeypatch):
         dist.destroy_process_group()
     assert group._store is None
     group.announce(1, frozenset(), is_settled=True)
+
+
+@pytest.fixture
+def two_ranks(monkeypatch):
+    monkeypatch.setattr(ranks.Ranks, "_store", dist.HashStore())
+    both = ranks.Ranks(), ranks.Ranks()
+    both[1].rank = 1
+    both[0].announce(1, frozenset("a"), is_settled=False)
+    return both
+
+
+def test_a_rank_waits_for_the_choice_of_a_step_that_rank_0_takes_too(two_ranks, monkeypatch):
+    first, second = two_ranks
+    first.begin_backward(2)
+    monkeypatch.setattr(ranks.time, "sleep", lambda _: first.announce(2, frozenset("b"), is_settled=False))
+    assert second.follow(2) == {"b"}
+
+
+def test_a_rank_with_more_steps_than_rank_0_does_not_wait_for_it(two_ranks, monkeypatch):
+    first, second = two_ranks
+    monkeypatch.setattr(ranks.time, "sleep", lambda _: pytest.fail("it waits"))
+    assert [second.follow(step) for step in (1, 2, 3)] == [{"a"}] * 3
+    first.begin_backward(2)
+    first.announce(2, frozenset("b"), is_settled=False)
+    assert second.follow(4) == {"b"}
 
 
 def test_the_scripts_own_error_is_raised_as_it_is(tuned):

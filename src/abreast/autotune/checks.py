@@ -42,8 +42,8 @@ def with_gradients(outputs: list[Tensor], inputs: Sequence[Tensor], *, retain_gr
 
 
 def call_problem(plain: Callable[..., Tensor], fast: Callable[..., Tensor], args: Any, kwargs: Any) -> str:
-    """Returns what is wrong with `fast` as a stand-in for a function of a batch of images, or ""."""
-    images, *others = args
+    """Returns what is wrong with `fast` as a stand-in for a function of images, or for `linear`, or ""."""
+    inputs, *others = args
     is_norm = plain is torch.nn.functional.batch_norm
     statistics = (1, 2) if is_norm else ()
 
@@ -53,17 +53,17 @@ def call_problem(plain: Callable[..., Tensor], fast: Callable[..., Tensor], args
 
         arguments, keywords = tree_map_only(Tensor, copy, ([sample.contiguous(), *others], kwargs))
         running = tensors_in([arguments[index] for index in statistics if index < len(arguments)])
-        inputs = [
+        leaves = [
             t.requires_grad_() for t in tensors_in((arguments, keywords)) if not any(t is r for r in running)
         ]
-        return with_gradients([function(*arguments, **keywords), *running], inputs)
+        return with_gradients([function(*arguments, **keywords), *running], leaves)
 
     with _isolated():
-        sample = images[:SAMPLE_IMAGES, :, :SAMPLE_PIXELS, :SAMPLE_PIXELS]
+        sample = inputs[:SAMPLE_IMAGES, :, :SAMPLE_PIXELS, :SAMPLE_PIXELS] if inputs.ndim == 4 else inputs
         try:
             reference = results(plain, sample)
         except RuntimeError:  # the window is larger than that
-            sample = images[:SAMPLE_IMAGES]
+            sample = inputs[:SAMPLE_IMAGES]
             reference = results(plain, sample)
         if not all(tensor.isfinite().all() for tensor in tensors_in(reference)):  # as when fp16 overflows
             return ""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..kernels.matmul import supports_linear
 from ..kernels.substitutes import cpu_kernels
 from ..runs.process_profile import SourceLine
 from .checks import call_problem
@@ -17,6 +18,7 @@ from .option import Option
 from .script import Script
 
 MIN_CONVOLUTIONS = 2  # a transformer's single one gains nothing
+SAMPLE_ROWS = 100  # of a linear layer's input and of its weight, which are checked
 _IMAGE_FUNCTIONS = frozenset((*CONVOLUTIONS, F.batch_norm, F.max_pool2d))
 _VIEW = frozenset([Tensor.view])  # the compiler can look a method up in a set, but cannot trace `is` on it
 
@@ -60,8 +62,8 @@ class CheckedOption(Option):
             self._is_right[key] = not self.failure
         return self._is_right[key]
 
-    def _check(self, function: Callable[..., Tensor], images: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self.compute(function, images.to(memory_format=torch.channels_last), *args, **kwargs)
+    def _check(self, function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.compute(function, x.to(memory_format=torch.channels_last), *args, **kwargs)
 
 
 class ChannelsLast(CheckedOption):
@@ -89,11 +91,12 @@ class Kernels(CheckedOption):
 
     def applies(self) -> bool:
         script = self._script
-        if script.device.type != "cpu" or all(
-            each.convolutions < MIN_CONVOLUTIONS for each in script.layouts
-        ):
+        is_convnet = any(each.convolutions >= MIN_CONVOLUTIONS for each in script.layouts)
+        has_large_linear = any(each.has_large_linear for each in script.layouts)
+        if script.device.type != "cpu" or not (is_convnet or has_large_linear):
             return False
-        self.needs = self._layout.name if self._layout.applies() else ""
+        if self._layout.applies() and not (has_large_linear and self._layout.failure):
+            self.needs = self._layout.name
         if not script.settings.has_compiler:
             self.fail("they need Linux and g++")
         return True
@@ -101,11 +104,18 @@ class Kernels(CheckedOption):
     def compute(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return self._kernels.__torch_function__(function, (), args, kwargs)  # type: ignore[no-any-return]
 
+    def takes_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+        if not supports_linear(input, weight, bias):
+            return False
+        matrix = input[(0,) * (input.ndim - 2)]
+        sample = [each[:SAMPLE_ROWS] for each in (matrix, weight, bias) if each is not None]
+        return self.is_right_for(F.linear, sample, {})
+
     def site(self) -> SourceLine | None:
         return self._script.forward_site
 
-    def _check(self, function: Callable[..., Tensor], images: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        args = images.to(memory_format=torch.channels_last), *args
+    def _check(self, function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        args = x.to(memory_format=torch.channels_last) if x.ndim == 4 else x, *args
         return self._sample_kernels.__torch_function__(function, (), args, kwargs)  # type: ignore[no-any-return]
 
     def _on_build_error(self, text: str) -> None:
@@ -127,6 +137,8 @@ class FastFunctions(TorchFunctionMode):
             return self._layouts.draw(func, args, kwargs)
         if func in _VIEW and torch.compiler.is_compiling() and not isinstance(args[-1], torch.dtype):
             return args[0].reshape(*args[1:], **kwargs)  # compiled code cannot catch its failure
+        if func is F.linear and self._kernels and self._kernels.takes_linear(*args, **kwargs):
+            return self._kernels.compute(func, *args, **kwargs)
         if func in _IMAGE_FUNCTIONS and args and type(args[0]) is Tensor and _is_batch(args[0]):
             # The kernels' check covers the layout too, also in the calls that they leave to torch.
             option = self._kernels or self._layout

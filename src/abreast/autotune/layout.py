@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..kernels.matmul import supports_linear
 from ..kernels.torch_internals import tensor_version, tree_flatten, tree_unflatten
 from ..models.nested import tensors_in
 
@@ -66,6 +67,7 @@ class PlainLayouts:
 
     def __init__(self) -> None:
         self.convolutions = 0
+        self.has_large_linear = False  # that our matmul would compute
         self.is_channels_last = True  # already, after every convolution
         self.obstacle = ""  # why channels-last could change the result
         # A script may ask for the gradient of one output by another, which a copy of that would not get.
@@ -138,6 +140,8 @@ class Observer(TorchFunctionMode):
         if not torch.compiler.is_compiling() and args and type(args[0]) is Tensor:
             try:
                 self._record(func, args[0], result)
+                if func is F.linear and supports_linear(*args, **kwargs or {}):
+                    self._layouts.has_large_linear = True
             except RuntimeError:  # as inside vmap
                 self._layouts.obstacle = "the model has tensors whose layout cannot be read"
         return result

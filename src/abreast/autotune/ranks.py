@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ..kernels.torch_internals import default_store
 from .option import Option
 
-WAIT_SECONDS = 30.0  # for rank 0 to end the same step
+WAIT_SECONDS = 10.0  # for rank 0 to end a step whose backward pass it has begun
 SETTLED_INTERVAL = 50  # steps between two exchanges, once the trials are over
 
 
@@ -23,6 +23,7 @@ class Ranks:
         self.rank = dist.get_rank() if is_distributed else 0
         self.world_size = dist.get_world_size() if is_distributed else 1
         self._next_exchange = 0
+        self._begun = 0  # the last step that rank 0 has told the others of
 
     @property
     def _store(self) -> "dist.Store | None":
@@ -45,19 +46,27 @@ class Ranks:
             elif not (self.rank or option.failure) and self._store.check([key]):
                 option.fail(self._store.get(key).decode())
 
+    def begin_backward(self, step: int) -> None:
+        """Tells the other ranks that rank 0 takes this step too, before their gradients can be averaged."""
+        if not self.rank and self._begun < step and step >= self._next_exchange and self._store:
+            self._begun = self._store.add("begun", step - self._begun)  # `set` would not wait for the store
+
     def announce(self, step: int, names: frozenset[str], is_settled: bool) -> None:
         if self._store:
-            self._next_exchange = step + (SETTLED_INTERVAL if is_settled else 1)
-            self._store.set("options", json.dumps([step, self._next_exchange, sorted(names)]))
+            interval = SETTLED_INTERVAL if is_settled else 1
+            self._next_exchange = step + interval
+            self._store.set("options", json.dumps([step, interval, sorted(names)]))
 
     def follow(self, step: int) -> frozenset[str]:
-        """Returns the options that rank 0 has announced after this step."""
+        """Returns rank 0's latest options. Waits for them only if rank 0 is in the same step."""
         assert self._store
+        its_step, interval, names = 0, 1, []
+        is_in_step = step == 1 or self._store.add("begun", 0) >= step
         deadline = time.monotonic() + WAIT_SECONDS
-        while time.monotonic() < deadline:
+        while True:
             if self._store.check(["options"]):
-                its_step, self._next_exchange, names = json.loads(self._store.get("options"))
-                if its_step >= step:
-                    return frozenset(names)
+                its_step, interval, names = json.loads(self._store.get("options"))
+            if its_step >= step or not is_in_step or time.monotonic() > deadline:
+                self._next_exchange = step + interval
+                return frozenset(names)
             time.sleep(0.001)
-        raise TimeoutError("the ranks do not take their steps together")

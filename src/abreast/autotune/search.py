@@ -22,6 +22,9 @@ MAX_TURNS = 4  # on each side
 NOISE = 0.2  # by which one turn may differ from the next on a busy machine
 LONG_STEP_SECONDS = 0.5  # in such a step, what a switch costs the caches is too little to matter
 ONE_WAY_TURNS = 3
+# The gain of all the options together rests on these. Only the plain turns cost time.
+PLAIN_TURNS = 2
+FINAL_TURNS = 3
 
 
 class Search:
@@ -70,11 +73,14 @@ class Search:
 
     def _try_all(self, options: Sequence[Option]) -> Steps[None]:
         is_first = ALL_TOGETHER not in self.gains
+        baseline = self.chosen
         if is_first:
-            unmeasured = {option.name for option in self._options if option.unmeasured}
-            self._plain = self._latest = yield from self._turn(self.chosen & unmeasured)
-        else:
-            self._plain = self._latest = yield from self._turn(self.chosen)
+            baseline &= {option.name for option in self._options if option.unmeasured}
+            # The second step is the first with the optimizer's state, and is slow while the memory grows.
+            # A plain one would overstate every gain, so the options get their own slow first step here.
+            likely = {option.name for option in options if option.is_likely and option.alternates}
+            yield self._switch_to(baseline | likely)
+        self._plain = self._latest = yield from self._turn(baseline, PLAIN_TURNS)
         self._chosen |= {
             option.name
             for option in options
@@ -89,8 +95,9 @@ class Search:
                 self.gains[option.name] = 1.0
         if not is_first and self.chosen.isdisjoint(option.name for option in options):
             return
-        final = yield from self._turn(self.chosen)
-        gain = _median(self._plain).step / _median(final).step
+        final = yield from self._turn(self.chosen, FINAL_TURNS)
+        # Of two plain steps the faster counts, since the first ones of a run are still speeding up.
+        gain = statistics.median_low(each.step for each in self._plain) / _median(final).step
         self.gains[ALL_TOGETHER] = gain * self.gains.get(ALL_TOGETHER, 1.0)
 
     def _try(self, option: Option) -> Steps[None]:
@@ -110,7 +117,8 @@ class Search:
                 if _is_clear(option, with_it, without, turns):
                     break
         else:
-            without = self._plain if option.is_likely else (yield from self._turn(off, ONE_WAY_TURNS))
+            later_plain = self._plain[len(self._plain) // 2 :]  # with fewer page faults from growing memory
+            without = later_plain if option.is_likely else (yield from self._turn(off, ONE_WAY_TURNS))
             while not (option.failure or option.has_taken_effect()):
                 yield self._workable(on)
             with_it = yield from self._turn(on, 1 if option.is_likely else ONE_WAY_TURNS)
@@ -137,14 +145,17 @@ class Search:
         while sum(each.step for each in timed) < length * TURN_SECONDS or len(timed) < length:
             options = self._workable(names)
             is_cold, has_switched = not options <= self._warm, options != self._last
-            self._warm |= options
-            self._last = options
-            times = yield options
+            times = yield self._switch_to(options)
             if times and not is_cold and not (has_switched and times.step < LONG_STEP_SECONDS):
                 timed.append(times)
             if len(timed) >= length * MAX_TURN_STEPS:
                 break
         return timed
+
+    def _switch_to(self, names: frozenset[str]) -> frozenset[str]:
+        self._last = self._workable(names)
+        self._warm |= self._last
+        return self._last
 
     def _workable(self, names: frozenset[str] | set[str]) -> frozenset[str]:
         sound = [option for option in self._options if option.name in names and not option.failure]

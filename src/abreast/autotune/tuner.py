@@ -83,6 +83,8 @@ class Tuner:
 
     def _on_gradients(self, *args: Any, **_: Any) -> None:
         self._script.creates_graph |= any(args[3:4])  # the position of `create_graph`
+        if self._steps:
+            self._ranks.begin_backward(self._steps + 1)
 
     def _on_capture(self, *_: Any, **__: Any) -> None:
         """The clock and the checks wait for the GPU, which would invalidate the capture."""
