@@ -162,6 +162,11 @@ def test_the_run_ends_on_time_and_its_recipe_describes_it(monkeypatch, name, pro
     assert [step for step in steps[1:] if schedule.is_due(step)] == run.validated
 
 
+def test_a_sudden_cut_spends_the_margins_on_letting_the_learning_rate_fall():
+    costs = Costs(step=1, ending=18)  # of which 3 s are margin
+    assert [pacing.corrected_steps_left(17, left, 45, costs) for left in (19, 17, 10)] == [4, 2, 1]
+
+
 def test_a_steady_machine_gets_nearly_the_plain_schedule(monkeypatch):
     run = simulate(monkeypatch, MACHINES["steady"])
     plain = recipe(steps=run.recipe.steps, batch_size=32)

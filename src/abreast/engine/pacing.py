@@ -20,6 +20,7 @@ from abreast.engine.evaluation import Evaluator, ValidationSchedule
 MARGIN_SHARE, SLACK_SHARE = 0.02, 0.01  # of the whole time
 EXIT_SECONDS = 0.5
 ENDING_MARGIN = 1.2  # once the last validation has begun, nothing can be corrected
+DECAY_STEPS = 4  # which may use up the margins, so that a sudden cut does not end at a high learning rate
 SAVED_BYTES_PER_SECOND = 200e6  # of the training state, which stands for all that is written at the end
 
 CHECK_SECONDS = 1.0
@@ -77,7 +78,8 @@ def corrected_steps_left(steps_left: int, seconds_left: float, total_seconds: fl
     slack = int(SLACK_SHARE * total_seconds / costs.step)
     if abs(fitting - steps_left) <= max(slack, TOLERANCE * steps_left):
         return steps_left
-    return max(1, fitting, min(slack, steps_left))
+    to_decay = min(DECAY_STEPS, int((seconds_left - costs.ending / ENDING_MARGIN) / costs.step))
+    return max(1, fitting, min(max(slack, to_decay), steps_left))
 
 
 def steps_to_next_check(steps_left: int, last_interval: int, step: float) -> int:
