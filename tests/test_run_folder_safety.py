@@ -19,7 +19,7 @@ from abreast.launcher.report import report
 from abreast.runs import checkpoints
 from abreast.runs.checkpoints import CheckpointPruner, write_checkpoint
 from abreast.runs.events import Note, Saved
-from abreast.runs.folder import write_model
+from abreast.runs.folder import read_operating_point, write_model
 from abreast.runs.lock import FolderLostError, RunLock
 from abreast.runs.logs import EventLog
 
@@ -227,6 +227,14 @@ def test_an_operating_point_lasts_as_long_as_its_weights(lock):
 
     steps = (b"a", 2.0), (b"a", None), (b"a", 3.0), (b"b", 4.0), (b"c", None)
     assert [temperature_after(*step) for step in steps] == [2, 2, 2, 4, None]
+
+
+def test_equal_weights_get_the_operating_point_of_their_latest_validation(lock):
+    """When fine-tuning falls back to the head, it has validated that anew in full precision."""
+    for point in (OperatingPoint(adjustments=(0.0, 1.0)), OperatingPoint(thresholds={"b": 0.4}), None):
+        with write_model(lock.folder, point) as partial:
+            partial.write_bytes(b"head")
+        assert read_operating_point(Path("run"), ("a", "b")) == point
 
 
 def test_damaged_later_checkpoints_do_not_push_out_a_new_one(lock):

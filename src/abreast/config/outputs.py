@@ -28,6 +28,11 @@ class OperatingPoint:
     thresholds: dict[str, float] = field(default_factory=dict)  # the lowest score that predicts a class
     adjustments: tuple[float, ...] = ()  # added to a classifier's logits only to pick the class
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether `abreast calibrate` has fitted it. Training fits only thresholds and adjustments."""
+        return self.temperature != 1 or bool(self.offsets)
+
 
 @dataclass(frozen=True)
 class Outputs:

@@ -152,15 +152,18 @@ def mark_finished(path: Path, emit: EventSink) -> None:
 def write_model(run: LockedFolder, point: OperatingPoint | None) -> Iterator[Path]:
     """Yields a temporary path to save the model to, and then puts it in place with its operating point.
 
-    At no instant does a model have the operating point of other weights. Equal weights keep theirs.
+    At no instant does a model have the operating point of other weights. Equal weights keep theirs only if
+    the user has calibrated it: one from training may have been fitted in int8, or to other images.
     """
     model = run.path / WEIGHTS_FILE
     with atomic_write(model) as partial:
         yield partial
         flush_to_disk(partial)
         point_file = run.path / OPERATING_POINT_FILE
-        if point_file.exists() and not (model.exists() and filecmp.cmp(partial, model, shallow=False)):
-            point_file.unlink()
+        if point_file.exists():
+            is_same = model.exists() and filecmp.cmp(partial, model, shallow=False)
+            if not (is_same and read_record(point_file, OperatingPoint).is_calibrated):
+                point_file.unlink()
     if point and not point_file.exists():
         write_record(point_file, point)
 
