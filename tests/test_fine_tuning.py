@@ -20,13 +20,14 @@ from abreast.launcher.setting_notes import setting_notes
 from abreast.launcher.stages import _lack_of_memory
 from abreast.launcher.stored_run import extension
 from abreast.launcher.time_limit import long_run_text
+from abreast.launcher.training import resume
 from abreast.optim.schedule import learning_rate
 from abreast.planner.time_estimates import Estimates
 from abreast.runs.events import Scored
 from abreast.runs.folder import open_run
 from abreast.runs.recipe_file import read_overrides
 from abreast.tasks.defaults import with_defaults, with_head_first, with_implied_fine_tuning
-from abreast.tasks.fine_tuning import is_worth_trying, passes_trial
+from abreast.tasks.fine_tuning import has_stalled, is_worth_trying, passes_trial
 from abreast.tasks.table import TASKS, make_recipe
 
 DINO = "vit_small_patch14_dinov2"
@@ -53,7 +54,17 @@ def test_more_images_get_the_same_model_and_no_less_training(task, side):
         assert (more.fine_tuning.steps + 1) * more.batch_size >= fewer.fine_tuning.steps * fewer.batch_size
     largest = recipes[-1]
     assert largest.steps * largest.batch_size == pytest.approx(SIZES[-1], rel=0.03)  # each feature about once
-    assert largest.fine_tuning.trial_steps * largest.batch_size < SIZES[-1] / 5
+    assert (largest.fine_tuning.trial_steps, largest.fine_tuning.steps, largest.batch_size) == (
+        100,
+        1000,
+        256,
+    )
+
+
+def test_the_default_model_has_no_label_smoothing_unless_it_is_given():
+    flags = {}, {"label_smoothing": 0.2}, {"model": "net"}
+    found = [default_recipe(DataFacts(100, 100, 300), **given).loss.label_smoothing for given in flags]
+    assert found == [0, 0.2, 0.1]
 
 
 def test_only_fine_tuning_augments_by_default_and_only_as_the_task_allows():
@@ -137,6 +148,8 @@ def test_each_stage_has_a_whole_schedule():
         ({}, 224, 0.95, False),
         ({}, 2000, 0.95, True),
         ({}, 40, 0.7, True),
+        ({}, 35, 30 / 35, False),
+        ({}, 8, 0.5, True),
         ({"fine_tune_trial": 0}, 224, 1.0, True),
         ({"metric": "val_loss"}, 224, 0.95, True),
         ({"task": "regress"}, 224, 0.95, True),
@@ -154,6 +167,17 @@ def test_a_trial_must_remove_some_of_the_error_unless_the_head_is_poor():
     assert [passes_trial(recipe(task="regress"), 0.2, best) for best in (0.195, 0.18)] == [False, True]
 
 
+def test_fine_tuning_stops_when_a_third_of_it_has_brought_no_new_best():
+    def stalls(best_step, step, trial=50):
+        whole = recipe(
+            freeze="backbone", steps=100, fine_tune=True, fine_tune_steps=600, fine_tune_trial=trial
+        )
+        return has_stalled(whole.fine_tuning_stage(), best_step, step)
+
+    assert [stalls(100, 349), stalls(100, 350), stalls(300, 499), stalls(300, 500)] == [False, True] * 2
+    assert not stalls(100, 699, trial=0)
+
+
 def test_a_long_default_run_names_the_quicker_ways():
     def text(data, peak, **given):
         job = dataclasses.replace(
@@ -168,10 +192,10 @@ def test_a_long_default_run_names_the_quicker_ways():
         return long_run_text(Estimates(job, peak))
 
     cifar, photos = DataFacts(50_000, 10_000, 32), DataFacts(50_000, 10_000, 300)
-    for part in ("fine-tuning 3 h", "--time", "--no-fine-tune", "--model sprintnet --image-size 32"):
+    for part in ("up to 1 h", "or 23 min", "--time", "--no-fine-tune", "--model sprintnet --image-size 32"):
         assert part in text(cifar, 150e9)
     assert "sprintnet" not in text(photos, 150e9)
-    assert "fine-tun" not in (head := text(cifar, 150e9, fine_tune=False))
+    assert "ine-tun" not in (head := text(cifar, 150e9, fine_tune=False))
     assert "--time" in head
     assert not text(cifar, 40e12)
 
@@ -217,16 +241,50 @@ def test_more_epochs_count_from_the_start_of_fine_tuning(fine_tuned):
     assert extension(run, {"epochs": 8})["fine_tune_steps"] == run.header.train_images  # in batches of 8
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("step", [3, 6, 9])
-def test_a_run_resumes_in_either_stage_and_between_them(fine_tuned, step):
+def copy_as_stopped(fine_tuned, step):
     shutil.copytree(fine_tuned["run"], "run")
     Path("run/model.safetensors").unlink()
     for path in Path("run/checkpoints").iterdir():
         if int(path.name.split("-")[1]) > step:
             path.unlink()
     assert checkpoint_steps("run")[-1] == step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [3, 6, 9])
+def test_a_run_resumes_in_either_stage_and_between_them(fine_tuned, step):
+    copy_as_stopped(fine_tuned, step)
     assert answer("resume", "run", "--devices", "cpu")["metrics"] == fine_tuned["metrics"]
+    assert model_bytes("run") == model_bytes(fine_tuned["run"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("step", "last_step"), [(3, 6), (12, 13)])
+def test_resume_can_skip_or_end_fine_tuning_and_the_recipe_says_so(colours, fine_tuned, step, last_step):
+    copy_as_stopped(fine_tuned, step)
+    assert answer("resume", "run", "--no-fine-tune", "--devices", "cpu")["steps"] == last_step
+    assert open_run(Path("run")).is_finished
+    assert train(colours, "again", "--recipe run/recipe.toml --exact --replicas 1")["steps"] == last_step
+    assert model_bytes("again") == model_bytes("run")
+
+
+@pytest.mark.slow
+def test_no_fine_tune_leaves_a_finished_run_alone_and_takes_no_length(fine_tuned):
+    run = open_run(Path(fine_tuned["run"]))
+    assert extension(run, {"fine_tune": False}) == {}
+    with pytest.raises(InputError, match="either a new length or --no-fine-tune"):
+        extension(run, {"fine_tune": False, "steps": 30})
+
+
+@pytest.mark.slow
+def test_a_resume_with_no_time_for_fine_tuning_leaves_it_for_later(fine_tuned, monkeypatch):
+    copy_as_stopped(fine_tuned, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr("abreast.launcher.stages._lack_of_time", lambda _: "time is up.")
+        assert resume(TrainConfig.of({"devices": "cpu"}), Path("run"), lambda _: None).steps == 6
+    run = open_run(Path("run"))
+    assert (run.has_model, run.is_finished) == (True, False)
+    assert answer("resume", "run", "--devices", "cpu")["steps"] == 18
     assert model_bytes("run") == model_bytes(fine_tuned["run"])
 
 

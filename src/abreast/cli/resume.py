@@ -3,6 +3,7 @@
 examples:
   abreast resume runs/photos
   abreast resume runs/photos --epochs 40     # also extends a finished run
+  abreast resume runs/photos --no-fine-tune  # finish with the best model so far
   abreast resume runs/photos --data /mnt/photos
 """
 
@@ -21,6 +22,13 @@ def add_flags(parser: Parser) -> None:
     parser.add_run_folder()
     parser.add_settings("data, if it has moved", RECIPE_SETTINGS, ("data", "val", "image_root"))
     parser.add_settings("a new length for the whole run", RECIPE_SETTINGS, ("steps", "epochs"))
+    parser.add_argument(
+        "--no-fine-tune",
+        dest="fine_tune",
+        action="store_const",
+        const=False,
+        help="skip fine-tuning, or end it if it has begun, and keep the weights that did best",
+    )
     parser.add_settings("time limit", TIME_SETTINGS)
     multi_node.add_flags(parser)
 

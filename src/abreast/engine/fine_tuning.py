@@ -10,11 +10,11 @@ from abreast.distributed.params import ReplicatedParams
 from abreast.engine.evaluation import EarlyStopping
 from abreast.models.weights import Tensors
 from abreast.runs.events import Metrics
-from abreast.tasks.fine_tuning import metric_text, passes_trial
+from abreast.tasks.fine_tuning import has_stalled, metric_text, passes_trial
 
 
 class FineTuningTrial(EarlyStopping):
-    """Also stops if the trial shows no gain. Its first validation is of the head, which may stay the best."""
+    """Also stops where there is no gain. Its first validation is of the head, which may stay the best."""
 
     def __init__(self, recipe: Recipe, params: ReplicatedParams) -> None:
         super().__init__(recipe, params)
@@ -46,7 +46,7 @@ class FineTuningTrial(EarlyStopping):
         if not (self._has_failed and step < recipe.steps):
             return f"Fine-tuning has ended. {result}"
         return (
-            f"Fine-tuning shows too little gain after {count(step - recipe.first_step, 'step')}, and stops. "
+            f"Fine-tuning makes too little gain after {count(step - recipe.first_step, 'step')}, and stops. "
             f"{result} `abreast resume` with --steps {recipe.steps} would go on regardless."
         )
 
@@ -54,4 +54,7 @@ class FineTuningTrial(EarlyStopping):
     def _has_failed(self) -> bool:
         recipe, head = self._recipe, float(self._head_value)
         is_over = recipe.fine_tuning.trial_steps and self.has_validated(recipe.trial_end)
-        return bool(is_over) and not math.isnan(head) and not passes_trial(recipe, head, self.best_value)
+        if not is_over or math.isnan(head):
+            return False
+        is_stalled = has_stalled(recipe, int(self._best_step), int(self._validated_step))
+        return is_stalled or not passes_trial(recipe, head, self.best_value)

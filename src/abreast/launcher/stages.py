@@ -28,42 +28,51 @@ from abreast.tasks.fine_tuning import is_worth_trying, metric_text
 MIN_SHARE_OF_ESTIMATE = 0.8  # of fine-tuning's time. The head has aimed to leave all of it, if any
 
 
-def train_stages(pool: ReplicaPool, lock: RunLock, context: RunContext, log: EventLog) -> Finished:
-    """Trains from the newest checkpoint to the end of the run."""
+def train_stages(
+    pool: ReplicaPool, lock: RunLock, context: RunContext, log: EventLog, *, is_new: bool
+) -> tuple[Finished, bool]:
+    """Trains from the newest checkpoint. Returns the result, and whether the run has come to its end."""
     recipe = context.job.recipe
     if not recipe.fine_tuning.is_on:
-        return Supervisor(pool, lock, context, log).run()
+        return Supervisor(pool, lock, context, log).run(), True
     check_slices(recipe, context.job.model_facts.unfrozen or context.job.model_facts)
     if context.saved_step > recipe.steps:
-        return Supervisor(pool, lock, _for_fine_tuning(context), log).run()
+        return Supervisor(pool, lock, _for_fine_tuning(context), log).run(), True
 
     supervisor = Supervisor(pool, lock, context, log)
     head = supervisor.run()
     if supervisor.result.ended_by_caller:
-        return head
+        return head, True
     if not is_worth_trying(recipe, validation := supervisor.result.validation):
         assert validation
         log(Note(_skipped_text(recipe, validation)))
-        return head
+        return head, True
     recipe, stage = supervisor.context.job.recipe, _for_fine_tuning(_afresh(supervisor.context))
     if reason := _lack_of_time(context.deadline) or _lack_of_memory(stage):
-        store_recipe(lock.folder.path, dataclasses.replace(recipe, fine_tuning=FineTuningConfig()))
+        if is_new:
+            store_recipe(lock.folder.path, dataclasses.replace(recipe, fine_tuning=FineTuningConfig()))
+        else:  # an earlier command has planned it
+            reason += f" It is left for later: abreast resume {lock.path}"
         log(Note(f"Only the head is trained, because {reason}"))
-        return head
+        return head, is_new
     if supervisor.signals:  # which came too late to interrupt the head
         message = f"stopped before fine-tuning. The head is saved. To go on: abreast resume {lock.path}"
         raise StoppedError(message, supervisor.signals[0])
     log(Note(_beginning_text(recipe, validation, is_timed=bool(context.deadline))))
+    if not context.deadline:
+        finish = f"abreast resume {lock.path} --no-fine-tune"
+        log(Note(f"`abreast predict` can use the head now. To finish early, press Ctrl-C and run: {finish}"))
 
     pool.startup = StartupTimer()
     pool.forget_group()
     fine_tuned = Supervisor(pool, lock, stage, log).run()
-    return dataclasses.replace(
+    whole = dataclasses.replace(
         fine_tuned,
         seconds=time.time() - context.began,
         ledger={phase: seconds + head.ledger[phase] for phase, seconds in fine_tuned.ledger.items()},
         memory=max(head.memory, fine_tuned.memory),
     )
+    return whole, True
 
 
 def _lack_of_time(head: Deadline | None) -> str:

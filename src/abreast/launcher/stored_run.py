@@ -35,8 +35,11 @@ _MAY_BE_MISREAD = (
     "If the files are unchanged, then release 1, which began this run, misread them. `abreast data` shows "
     "how they are read now, and --init starts a new run from this one's model."
 )
-# What `resume` may change, to make a run longer.
-EXTENDABLE = ("steps", "decay_steps", "patience", "fine_tune_steps", "fine_tune_trial")
+# What `resume` may change, to give a run another length.
+EXTENDABLE = (
+    *("steps", "decay_steps", "patience", "length_changes"),
+    *("fine_tune", "fine_tune_steps", "fine_tune_trial"),
+)
 # The plan overrides that hold on any devices, and so carry over to a resume.
 _PORTABLE_OVERRIDES = (
     "scoring",
@@ -122,6 +125,10 @@ def has_checkpoint_of(run: RunFolder, step: int) -> bool:
 def extension(run: RunFolder, changes: RecipeOverrides) -> RecipeOverrides:
     """`changes` with any new length given in steps, and with the settings that must follow that length."""
     changes, recipe = override({}, changes), run.recipe
+    if changes.get("fine_tune") and not recipe.fine_tuning.is_on:
+        raise InputError(f"{run.path} has no fine-tuning. Train a new run with --fine-tune.")
+    if changes.get("fine_tune") is False and _is_fine_tuning(run):
+        return _end_of_fine_tuning(run, without(changes, ("fine_tune",)))
     if "epochs" in changes:
         if recipe.data.frames:
             raise InputError("A renderer's frames have no epochs. Give the length of the run as --steps.")
@@ -157,6 +164,18 @@ def _longer_fine_tuning(run: RunFolder, changes: RecipeOverrides) -> RecipeOverr
     if (finished := result_of(run)) and finished.steps < recipe.fine_tuning_stage().steps:
         changes["patience"] = 2 * recipe.validation.patience
     return changes | {"fine_tune_steps": steps, "fine_tune_trial": 0}
+
+
+def _end_of_fine_tuning(run: RunFolder, changes: RecipeOverrides) -> RecipeOverrides:
+    """Makes the next step the last, as `--time` would, so that the recipe still describes the run."""
+    if changes.keys() & {"steps", "epochs"}:
+        raise InputError(f"{run.path} is fine-tuning already. Give either a new length or --no-fine-tune.")
+    stage, newest = run.recipe.fine_tuning_stage(), newest_valid(run.path, lambda _: None)
+    step = max(stage.first_step, newest.step if newest else 0)
+    if run.is_finished or step >= stage.steps:
+        return changes
+    stage = stage.with_length(step, step + 1)
+    return changes | {"fine_tune_steps": stage.fine_tuning.steps, "length_changes": stage.length_changes}
 
 
 def _last_step(run: RunFolder, settings: RecipeOverrides) -> int:

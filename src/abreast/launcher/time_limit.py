@@ -113,11 +113,14 @@ def long_run_text(estimates: Estimates) -> str:
     """How long the stages would take, and the flags for a quicker run. It is empty for a short run."""
     recipe, data = estimates.job.recipe, estimates.job.data_facts
     config, seconds = recipe.fine_tuning, estimates.seconds_for(recipe.steps)
-    text = f"By a rough estimate, the head takes {duration(seconds)} on these devices"
+    text = f"By a rough estimate, the head is ready to use after {duration(seconds)} on these devices"
     remedies = ["--time 10m fits the run to that time"]
     if config.is_on:
         seconds += (more := estimates.fine_tuning.seconds_for(config.steps, validations=3))
-        text += f", and fine-tuning {duration(more)} more if it goes ahead"
+        text += f". Fine-tuning then takes up to {duration(more)}"
+        if config.trial_steps:
+            trial = estimates.fine_tuning.seconds_for(config.trial_steps, validations=3)
+            text += f", or {duration(trial)} if its trial shows no gain"
         remedies.append("--no-fine-tune ends it after the head")
     if side := sprintnet_side(data):
         remedies.append(f"--model sprintnet --image-size {side} trains a small, fast network instead")

@@ -120,8 +120,11 @@ def _train(
             context = _with_other_machines(context, pool, node, lock, log) if node else _alone(context, log)
             _check_slices(context.job, log)
             context = dataclasses.replace(context, is_amended=bool(changes), finish_flag=finish_flag)
-            finished = train_stages(pool, lock, context, log)
-        _record_result(finished, config, lock, log, emit)
+            finished, is_complete = train_stages(pool, lock, context, log, is_new=not stored)
+        _log_result(finished, config, log)
+        if lock.held and is_complete:
+            log.flush()
+            mark_finished(lock.folder.path, emit)
         return finished
 
 
@@ -243,15 +246,10 @@ def _check_slices(job: ResolvedJob, emit: EventSink) -> None:
     check_slices(job.recipe, job.model_facts)
 
 
-def _record_result(
-    finished: Finished, config: TrainConfig, lock: RunLock, log: EventLog, emit: EventSink
-) -> None:
+def _log_result(finished: Finished, config: TrainConfig, log: EventLog) -> None:
     if config.time_limit:
         log(closing_note(config.time_limit, finished))
     log(finished)
-    if lock.held:
-        log.flush()
-        mark_finished(lock.folder.path, emit)
 
 
 def _alone(context: RunContext, emit: EventSink) -> RunContext:

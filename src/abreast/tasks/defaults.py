@@ -17,8 +17,10 @@ from abreast.tasks.table import DEFAULT_TASK, task_spec
 
 RENDERER_STEPS = 1000
 HEAD_EPOCHS, PRETRAINED_EPOCHS = 20, 6
-# On large data, each stage takes fewer epochs than that: these steps, but never fewer than these epochs.
-_ENOUGH_FOR_HEAD, _ENOUGH_FOR_FINE_TUNING = (4000, 1), (1000, 2)
+# On large data, a head takes fewer epochs than that: these steps, or else one epoch.
+_ENOUGH_HEAD_STEPS = 4000
+# So does fine-tuning: one epoch, within these limits. It is by far the more costly stage.
+_ENOUGH_FINE_TUNING_IMAGES, _MAX_FINE_TUNING_IMAGES = 32_000, 256_000
 # Where images look alike, a head has large weights, and one step at a third of the peak rate would undo it.
 MIN_FINE_TUNING_WARMUP = 50
 MAX_TRIAL_STEPS = 500
@@ -86,9 +88,9 @@ def with_defaults(given: RecipeOverrides, data: DataFacts, model: ModelFacts) ->
 
     epochs: float = PRETRAINED_EPOCHS if is_pretrained else 8 if is_muon else 30
     if head_only and settings["views"]:
-        epochs = _limited(HEAD_EPOCHS, _ENOUGH_FOR_HEAD, settings, data)
+        epochs = _head_epochs(HEAD_EPOCHS, settings, data)
     elif settings.get("fine_tune"):
-        epochs = _limited(epochs, _ENOUGH_FOR_HEAD, settings, data)
+        epochs = _head_epochs(epochs, settings, data)
     _set_fine_tuning(settings, spec, data, model)
     _set_length(settings, spec, data, epochs)
     _set_optimizer(settings, spec, model, head_only, is_pretrained)
@@ -128,9 +130,8 @@ def _pipeline_defaults(settings: RecipeOverrides) -> RecipeOverrides:
     return {"mean": tuple(m / 255 for m in mean), "std": (scale / 255,) * 3, "augment": "none", "flip": False}
 
 
-def _limited(epochs: float, enough: tuple[int, int], settings: RecipeOverrides, data: DataFacts) -> float:
-    steps, min_epochs = enough
-    return min(epochs, max(min_epochs, steps * settings["batch_size"] / data.train_images))
+def _head_epochs(usual: float, settings: RecipeOverrides, data: DataFacts) -> float:
+    return min(usual, max(1, _ENOUGH_HEAD_STEPS * settings["batch_size"] / data.train_images))
 
 
 def _set_fine_tuning(settings: RecipeOverrides, spec: TaskSpec, data: DataFacts, model: ModelFacts) -> None:
@@ -141,17 +142,18 @@ def _set_fine_tuning(settings: RecipeOverrides, spec: TaskSpec, data: DataFacts,
     if "epochs" in settings:
         steps = steps_in(settings["epochs"], images, batch_size)
     else:
-        epochs = _limited(PRETRAINED_EPOCHS, _ENOUGH_FOR_FINE_TUNING, settings, data)
-        steps = spec.default_steps(epochs, images, batch_size)
+        enough = min(max(images, _ENOUGH_FINE_TUNING_IMAGES), _MAX_FINE_TUNING_IMAGES)
+        steps = spec.default_steps(min(PRETRAINED_EPOCHS, enough / images), images, batch_size)
     if not settings.setdefault("fine_tune_steps", steps):
         settings["fine_tune"] = False
         return
-    warmup = max(MIN_FINE_TUNING_WARMUP, settings["fine_tune_steps"] // 10)
-    settings.setdefault("fine_tune_warmup", warmup)
-    trial = min(warmup, MAX_TRIAL_STEPS, settings["fine_tune_steps"])
+    tenth, growth = settings["fine_tune_steps"] // 10, lr_growth(optimizer, batch_size / 32)
+    # A larger batch has a higher peak rate, and must rise to it no faster.
+    settings.setdefault("fine_tune_warmup", max(tenth, math.ceil(MIN_FINE_TUNING_WARMUP * max(1, growth))))
+    trial = min(max(tenth, MIN_FINE_TUNING_WARMUP), MAX_TRIAL_STEPS, settings["fine_tune_steps"])
     settings.setdefault("fine_tune_trial", trial if data.val_images else 0)
     if not (settings.get("fine_tune_lr") or is_reference(optimizer)):
-        lr = _LEARNING_RATES[_tuned_like(optimizer)][1] * lr_growth(optimizer, batch_size / 32)
+        lr = _LEARNING_RATES[_tuned_like(optimizer)][1] * growth
         lr *= spec.fine_tuning_lr_factor((model.unfrozen or model).trains_batch_norm) * _LR_FACTOR_AFTER_HEAD
         settings["fine_tune_lr"] = float(f"{lr:.2g}")
 

@@ -6,10 +6,14 @@ from abreast.tasks.table import task_spec
 
 # A head that is this good, and wrong on so few images, leaves no gain that could be told from chance.
 LOW_ERROR, FEW_ERRORS = 0.1, 25
+# Nor does any head that is wrong on fewer images than this: by a sign test, mending them all could be luck.
+MIN_ERRORS = 6
 # The share of the head's error that a trial must remove.
 MIN_GAIN = 0.05
 # Features on which a head is this bad have to be learnt anew, which may take longer than a trial.
 HIGH_ERROR = 1 / 3
+# After its trial, fine-tuning stops once this share of its length has brought no new best.
+PATIENCE_SHARE = 1 / 3
 
 
 def is_worth_trying(recipe: Recipe, head: Scored | None) -> bool:
@@ -17,7 +21,9 @@ def is_worth_trying(recipe: Recipe, head: Scored | None) -> bool:
     if not (head and recipe.fine_tuning.trial_steps):
         return True
     error = _error(recipe, head.metrics[recipe.validation.metric])
-    return error is None or not (error <= LOW_ERROR and error * head.images < FEW_ERRORS)
+    if error is None or error >= HIGH_ERROR:
+        return True
+    return round(error * head.images) >= (FEW_ERRORS if error <= LOW_ERROR else MIN_ERRORS)
 
 
 def passes_trial(recipe: Recipe, head: float, best: float) -> bool:
@@ -26,6 +32,13 @@ def passes_trial(recipe: Recipe, head: float, best: float) -> bool:
     if before is None or after is None:
         return best != head
     return before >= HIGH_ERROR or after < (1 - MIN_GAIN) * before
+
+
+def has_stalled(recipe: Recipe, best_step: int, validated_step: int) -> bool:
+    """Whether the fine-tuning stage has gone too long without a new best. Its trial is time to warm up."""
+    config = recipe.fine_tuning
+    since = max(best_step, recipe.trial_end)
+    return bool(config.trial_steps) and validated_step - since >= PATIENCE_SHARE * config.steps
 
 
 def metric_text(recipe: Recipe, value: float) -> str:

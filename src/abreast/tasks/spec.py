@@ -173,7 +173,8 @@ class TaskSpec:
 # With this many small images, a network made for them learns as much from scratch as a pretrained ResNet.
 MANY_SMALL_IMAGES = 20_000
 
-_LINEAR_PROBE: RecipeOverrides = {"model": "vit_small_patch14_dinov2", "freeze": "backbone"}
+# Label smoothing would keep the logits so small that the head's random initial weights still showed in them.
+_LINEAR_PROBE = RecipeOverrides(model="vit_small_patch14_dinov2", freeze="backbone", label_smoothing=0.0)
 _PHOTO_SIZE: RecipeOverrides = {"image_size": (224, 224)}
 _SMALL_IMAGE_SIZE: RecipeOverrides = {"image_size": (112, 112), "centre": 1.0}
 _NEED_WEIGHTS = ("pretrained", "freeze", "trainable", "init")
