@@ -20,8 +20,9 @@ from abreast.hardware.machine import this_machine
 from abreast.kernels import int8, jit
 from abreast.kernels.substitutes import usable_kernels
 from abreast.launcher.planning import plan_by_rule
-from abreast.models.freeze import split_off_backbone
-from abreast.models.quantize import Int8Backbone, calibration_images, int8_error, int8_layers
+from abreast.models.freeze import Backbone, split_off_backbone
+from abreast.models.profiling.operators import flops_of
+from abreast.models.quantize import Int8Backbone, calibration_images, fused_recording, int8_error, int8_layers
 from abreast.planner.numerics import MAX_INT8_ERROR
 from abreast.planner.tuner import Tuner, baseline_plan
 
@@ -64,12 +65,45 @@ def error(layer, x, typical=None):
         (lambda: nn.Conv2d(64, 32, 3, stride=2, padding=2, dilation=2, bias=False), (2, 64, 9, 8)),
         (lambda: nn.Conv2d(64, 32, 2, stride=2), (2, 64, 6, 7)),
         (lambda: nn.Conv2d(64, 32, 3, padding=1, padding_mode="reflect"), (2, 64, 4, 4)),
+        (lambda: nn.Conv2d(64, 32, 4), (2, 64, 12, 12)),  # as many taps as Winograd's
     ],
 )
 def test_a_layer_is_close_to_fp32_though_its_channels_have_large_means(make, shape):
     layer = make()
     means = 9 * torch.randn(shape[1], 1, 1) if isinstance(layer, nn.Conv2d) else 9 * torch.randn(shape[-1])
     assert 1e-3 < error(layer, torch.randn(shape) + means) < MAX_ERROR
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    ("shape", "padding", "mean"),
+    [((1, 64, 14, 14), 1, 9), ((3, 160, 11, 13), 1, 9), ((2, 96, 3, 41), 0, 9), ((5, 64, 1, 2), 2, 0)],
+)
+def test_winograd_is_close_to_fp32_at_any_size(shape, padding, mean):
+    layer, means = nn.Conv2d(shape[1], 96, 3, padding=padding), mean * torch.randn(shape[1], 1, 1)
+    typical = torch.randn(1, shape[1], 12, 12) + means
+    # On noise, the transforms raise the error by 5/3.
+    assert 1e-3 < error(layer, torch.randn(shape) + means, typical) < 5 / 3 * MAX_ERROR
+
+
+@needs_kernel
+def test_a_layer_packed_for_winograd_leaves_other_strides_to_torch():
+    layer, typical = nn.Conv2d(64, 32, 3), torch.randn(1, 64, 12, 12)
+    layers = calibrated(layer, typical)
+    with layers:
+        strided = F.conv2d(typical, layer.weight, layer.bias, 2)
+    assert strided.equal(F.conv2d(typical, layer.weight, layer.bias, 2))
+
+
+@needs_kernel
+@pytest.mark.parametrize(("side", "products"), [(7, 49 * 9), (11, 36 * 16)])
+def test_a_profile_counts_the_products_that_are_computed(side, products):
+    layer, x = nn.Conv2d(64, 32, 3, padding=1), torch.randn(1, 64, side, side)
+    with calibrated(layer, x), torch.autograd.profiler.profile(record_shapes=True) as profile:
+        layer(x)
+    (event,) = (each for each in profile.function_events if each.name == "abreast::int8_conv")
+    flops = flops_of(event.name, event.input_shapes, event.concrete_inputs)
+    assert flops == (2 * 64 * 32 * products, 2 * 64 * 32 * 9 * side**2)
 
 
 @needs_kernel
@@ -141,6 +175,79 @@ def test_features_are_the_same_bits_in_any_batch_and_on_any_threads(name):
     assert alone.equal(together[2:3])
     expected = split_off_backbone(model, images)(images)
     assert 0 < (together - expected).norm() < 0.03 * expected.norm()
+
+
+class Block(nn.Module):
+    """`body` takes the feature map and two convolutions."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.stem, self.body, self.head = nn.Conv2d(3, 64, 1), body, nn.Linear(64, 2)
+        self.a, self.b = nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 64, 1)
+
+    def forward(self, images):
+        return self.head(self.body(self.stem(images), self.a, self.b).mean((2, 3)))
+
+
+def recorded_calls(body):
+    """Checks that a backbone gives the bits of its modules. Returns the recorded calls of `body`, if any."""
+    image, images = recipe(image_size=(11, 11)).image, torch.randn(2, 3, 11, 11)
+    images[1] *= 1000
+    model = Block(body).to(memory_format=torch.channels_last)
+    backbone = Backbone(model, "head", images)
+    forward = Int8Backbone(backbone, image, contextlib.nullcontext())
+    for each in (*images.split(1), images[:1, :, 1:]):
+        found = forward(each)
+        with int8_layers(backbone, image):
+            assert found.equal(backbone(each.clone(memory_format=torch.channels_last)))
+    if not (recording := fused_recording(backbone, image)):
+        return None
+    names = [getattr(call.function, "__name__", "int8") for call in recording.calls]
+    return " ".join(names[names.index("conv2d") + 1 : names.index("mean")])
+
+
+def add_to_a_viewed_tensor(x, a, b):
+    view = (y := a(x))[:]
+    y += b(x)
+    return y * view
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    ("body", "calls"),
+    [
+        (lambda x, a, b: F.relu(x + b(a(x).relu_())), "int8 int8"),
+        (lambda x, a, b: F.relu(a(x).add_(x), inplace=True), "int8"),
+        (lambda x, a, b: a(x).add_(b(x)).relu(), "int8 int8"),
+        (lambda x, a, b: a(x).relu() + x, "int8 add"),
+        (lambda x, a, b: x + (a(x) + x), "int8 add"),
+        (lambda x, a, b: (y := a(x)).relu() * y, "int8 relu mul"),
+        (lambda x, a, b: (y := a(x)) + y, "int8 add"),
+        (lambda x, a, b: a(x) + 1, "int8 add"),
+        (lambda x, a, b: torch.add(a(x), x, alpha=2), "int8 add"),
+        (lambda x, a, b: x[..., :1] + a(x), "__getitem__ int8 add"),
+        (add_to_a_viewed_tensor, "int8 __getitem__ int8 add_ mul"),
+        (lambda x, a, b: a(x) if x.max() > 100 else b(x), "max gt __bool__ int8"),
+        (lambda x, a, b: a(torch.from_numpy(x.detach().numpy())), None),
+        (lambda x, a, b: a(torch.from_dlpack(torch.to_dlpack(x))), None),
+    ],
+)
+def test_a_recorded_backbone_fuses_what_it_may_and_gives_the_bits_of_its_modules(body, calls):
+    assert recorded_calls(body) == calls
+
+
+@needs_kernel
+def test_modules_run_only_for_a_profile():
+    image, images = recipe(image_size=(11, 11)).image, torch.randn(1, 3, 11, 11)
+    model, calls = Block(lambda x, a, b: calls.append(1) or a(x)), []
+    forward = Int8Backbone(Backbone(model, "head", images), image, contextlib.nullcontext())
+    forward(images)
+    calls.clear()
+    forward(images)
+    assert not calls
+    with torch.autograd.profiler.profile():
+        forward(images)
+    assert calls
 
 
 @needs_kernel

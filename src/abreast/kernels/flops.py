@@ -47,11 +47,12 @@ def _dense_conv_weight_grad(shapes: Shapes, values: Values) -> Flops:
 
 
 def _int8_conv(shapes: Shapes, values: Values) -> Flops:
-    (batch, channels, *sides), (out_channels,) = shapes[0], shapes[4]
+    (batch, channels, *sides), (_, taps, _), (out_channels,) = shapes[0], shapes[3], shapes[4]
     kernel, stride, padding, dilation = values[6]
-    pixels = math.prod((side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for side in sides)
-    flops = 2 * batch * pixels * channels * out_channels * kernel**2
-    return Flops(flops, flops)
+    sides = [(side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for side in sides]
+    tile = 1 if taps == kernel**2 else 2  # Winograd's has 2x2 outputs
+    pairs, tiles = 2 * batch * channels * out_channels, math.prod(math.ceil(side / tile) for side in sides)
+    return Flops(pairs * tiles * taps, pairs * math.prod(sides) * kernel**2)
 
 
 def _int8_linear(shapes: Shapes, values: Values) -> Flops:

@@ -90,6 +90,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
 def is_intercepted() -> bool:
     """Returns whether operators are being traced, transformed as by vmap, or counted by a dispatch mode."""
     return bool(

@@ -18,12 +18,16 @@ from abreast.config.sections import ImageConfig
 from abreast.hardware.compiler import BuildError
 from abreast.hardware.random_state import preserve_random_state
 from abreast.kernels.int8 import Int8Layers
+from abreast.kernels.torch_internals import is_profiling
 from abreast.models.freeze import Backbone, eval_mode
+from abreast.models.fusion import fuse
+from abreast.models.recording import Recording, record
 
 CALIBRATION_PIXELS = 2 * 224 * 224
 MAX_CALIBRATION_IMAGES = 16
 
 _calibrated: weakref.WeakKeyDictionary[nn.Module, Int8Layers] = weakref.WeakKeyDictionary()
+_recorded: weakref.WeakKeyDictionary[Backbone, Recording | None] = weakref.WeakKeyDictionary()
 
 
 def calibration_images(image: ImageConfig) -> Tensor:
@@ -74,6 +78,28 @@ def with_int8_layers(model: nn.Module, image: ImageConfig) -> Callable[..., Any]
     return forward
 
 
+@torch.no_grad()
+def fused_recording(backbone: Backbone, image: ImageConfig) -> Recording | None:
+    """Returns the int8 pass for one image without the model's Python, or None if that changes any bit."""
+    if backbone not in _recorded:
+        layers, example = int8_layers(backbone, image), calibration_images(image)[:1]
+        other = example.flip(2, 3)
+        with torch.autocast("cpu", enabled=False), preserve_random_state():
+            recording = fuse(record(backbone, _aligned(example), layers.substitute))
+            with layers:
+                expected = backbone(_aligned(other))
+            _recorded[backbone] = None
+            with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                if recording(_aligned(other)).equal(expected):
+                    _recorded[backbone] = recording
+    return _recorded[backbone]
+
+
+def _aligned(image: Tensor) -> Tensor:
+    """Returns a copy, because an image's alignment in memory can change the order of a sum."""
+    return image.clone(memory_format=torch.channels_last)
+
+
 class Int8Backbone:
     """A backbone's forward pass in int8, one image at a time on each thread.
 
@@ -93,11 +119,20 @@ class Int8Backbone:
     def __call__(self, images: Tensor) -> Tensor:
         backbone, threads = self._copies[0], torch.get_num_threads()
         layers = int8_layers(backbone, self._image)
+        recording = fused_recording(backbone, self._image)
+        if is_profiling():  # which tells the layers apart by their modules
+            recording = None
+
+        def features_of(own: Backbone, image: Tensor) -> Any:
+            if recording:
+                with contextlib.suppress(ValueError):  # the model's code may take another path for this image
+                    return recording(_aligned(image))
+            with layers:
+                return own(_aligned(image))
 
         def run(own: Backbone, part: Tensor) -> Tensor:
-            with torch.autocast("cpu", enabled=False), layers:
-                # Cloned, because an image's alignment in memory can change the order of a sum.
-                return torch.cat([own(each.clone()) for each in part.split(1)])
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return torch.cat([features_of(own, each) for each in part.split(1)])
 
         def run_in_thread(own: Backbone, part: Tensor) -> Tensor:
             torch.set_num_threads(1)
@@ -125,7 +160,7 @@ def int8_error(model: nn.Module, image: ImageConfig, images: Tensor) -> float:
     layers = int8_layers(model, image)
     outputs: list[Tensor] = []
 
-    def record(_: nn.Module, inputs: object, output: Tensor) -> None:
+    def keep(_: nn.Module, inputs: object, output: Tensor) -> None:
         if len(output) == len(images):  # a detector's later layers have a row for each box
             outputs[:] = [output.clone()]
 
@@ -136,7 +171,7 @@ def int8_error(model: nn.Module, image: ImageConfig, images: Tensor) -> float:
             [model] if isinstance(model, Backbone) else [m for m in quantized if layers.has_weight(m.weight)]
         )
         for module in watched:
-            stack.enter_context(module.register_forward_hook(record))
+            stack.enter_context(module.register_forward_hook(keep))
         model(images)
         if not outputs:
             return 0.0

@@ -16,20 +16,10 @@ from torch import Tensor, nn
 from abreast.config.errors import InputError
 from abreast.kernels.torch_internals import tree_map_only
 from abreast.models.freeze import eval_mode
-from abreast.models.nested import tensors_in
+from abreast.models.nested import Ref, map_refs, refs_in, tensors_in
 from abreast.placement.devices import Device, to_device
 from abreast.placement.op_profile import OpProfile, profile_ops
-from abreast.placement.program import (
-    GetAttr,
-    Inputs,
-    Op,
-    Program,
-    Ref,
-    UntraceableError,
-    map_refs,
-    refs_in,
-    trace,
-)
+from abreast.placement.program import GetAttr, Inputs, Op, Program, UntraceableError, trace
 from abreast.placement.snapshot import sandboxed
 
 MAX_RELATIVE_ERROR = 0.05  # of a trace's output. It is loose because other devices and TF32 round differently

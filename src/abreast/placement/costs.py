@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from abreast.config.errors import InputError, did_you_mean
+from abreast.models.nested import Ref, refs_in
 from abreast.placement.devices import Device
 from abreast.placement.executor import Executor
 from abreast.placement.op_profile import OpProfile, median_seconds, run_backward
-from abreast.placement.program import Op, Program, Ref, refs_in
+from abreast.placement.program import Op, Program
 from abreast.placement.schedule import Costs, LinkCost, OpCost
 
 COPIES_OF_A_PARAMETER = 4  # itself, its gradient, and Adam's two moments

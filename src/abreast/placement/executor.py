@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from abreast.kernels.torch_internals import backward_retains_graph, tree_map_only
-from abreast.models.nested import tensors_in
+from abreast.models.nested import refs_in, resolve_refs, tensors_in
 from abreast.placement.devices import Device, to_device
-from abreast.placement.program import GetAttr, Program, refs_in, resolve_refs
+from abreast.placement.program import GetAttr, Program
 from abreast.placement.snapshot import hooks_muted
 
 _Values = dict[int, Any]  # by index

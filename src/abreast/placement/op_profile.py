@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from abreast.kernels.torch_internals import tensor_version, tree_leaves, tree_map_only
-from abreast.models.nested import tensors_in
+from abreast.models.nested import refs_in, resolve_refs, tensors_in
 from abreast.placement.devices import Device, to_device
-from abreast.placement.program import GetAttr, Op, Program, UntraceableError, refs_in, resolve_refs
+from abreast.placement.program import GetAttr, Op, Program, UntraceableError
 from abreast.placement.snapshot import generator_states, sandboxed
 
 OP_TIMING_SECONDS = 0.05

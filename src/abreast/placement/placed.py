@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from abreast.config.errors import InputError
 from abreast.kernels.torch_internals import MODULE_REGISTRY_ATTRIBUTES, tree_flatten
-from abreast.models.nested import tensors_in
+from abreast.models.nested import refs_in, tensors_in
 from abreast.placement.analysis import ModuleTracer, run_by_children
 from abreast.placement.devices import Device, to_device
 from abreast.placement.executor import Executor
 from abreast.placement.op_profile import OpProfile
-from abreast.placement.program import Inputs, Program, UntraceableError, refs_in
+from abreast.placement.program import Inputs, Program, UntraceableError
 from abreast.placement.snapshot import generators_kept, trace_guard
 from abreast.runs.placement import Placement
 

@@ -13,18 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
 
 from abreast.kernels.torch_internals import MODULE_HOOK_ATTRIBUTES, tree_flatten, tree_unflatten
-from abreast.models.nested import tensors_in
+from abreast.models.nested import Ref, resolve_refs, tensors_in
 from abreast.placement.snapshot import ModuleSnapshot, generator_states
-
-
-@dataclasses.dataclass(frozen=True)
-class Ref:
-    """Stands for a value, in an operation's arguments or in the program's output."""
-
-    index: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,22 +63,6 @@ class UntraceableError(Exception):
     def __init__(self, module: str, reason: str) -> None:
         super().__init__(reason)
         self.module = module
-
-
-def resolve_refs(template: Any, values: Mapping[int, Any]) -> Any:
-    """A copy of a nested structure, with each `Ref` replaced by its value."""
-    return map_refs(template, lambda ref: values[ref.index])
-
-
-def map_refs(template: Any, replace: Callable[[Ref], Any]) -> Any:
-    return map_aggregate(template, lambda part: replace(part) if isinstance(part, Ref) else part)
-
-
-def refs_in(template: Any) -> list[int]:
-    """The indices of the values that a nested structure refers to, in order and without repeats."""
-    indices: list[int] = []
-    map_refs(template, lambda ref: indices.append(ref.index))
-    return list(dict.fromkeys(indices))
 
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
