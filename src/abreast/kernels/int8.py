@@ -253,9 +253,9 @@ class Int8Layers(TorchFunctionMode):
         is_plain = type(x) is Tensor and x.is_cpu and x.is_floating_point() and not x.is_nested
         if not (is_plain and x.numel() and x.shape[axis] == weight.shape[1]) or x.requires_grad:
             return None
-        parameters = [weight] if bias is None else [weight, bias]
-        is_new = self._is_calibrating and weight not in self._layers
-        if is_new and all(map(_is_frozen, parameters)) and supports_weight(weight):
+        if not (_is_frozen(weight) and (bias is None or _is_frozen(bias))):
+            return None
+        if self._is_calibrating and weight not in self._layers and supports_weight(weight):
             self._layers[weight] = bias, pack(weight, bias, x.movedim(axis, -1).float(), winograd=winograd)
         packed_bias, layer = self._layers.get(weight, (None, None))
         return layer if bias is packed_bias else None

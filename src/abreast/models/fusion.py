@@ -16,8 +16,7 @@ _ADDITIONS = torch.add, Tensor.add, Tensor.add_
 
 def fuse(recording: Recording) -> Recording:
     """Returns a recording that gives the same bits. Only neighbouring calls are merged, so none moves."""
-    arguments = [recording.output, *((call.args, call.kwargs) for call in recording.calls)]
-    uses = collections.Counter(index for each in arguments for index in refs_in(each))
+    uses = collections.Counter(index for each in recording.operands() for index in refs_in(each))
     private: set[Ref] = set()  # results of int8 layers that only one call reads, so that no view shares them
 
     def merge(first: Call, second: Call) -> Call | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import math
 import weakref
 from collections.abc import Callable
@@ -83,13 +82,13 @@ def fused_recording(backbone: Backbone, image: ImageConfig) -> Recording | None:
     """Returns the int8 pass for one image without the model's Python, or None if that changes any bit."""
     if backbone not in _recorded:
         layers, example = int8_layers(backbone, image), calibration_images(image)[:1]
-        other = example.flip(2, 3)
+        other = example.flip(2, 3) / 2  # with another mean and range too
         with torch.autocast("cpu", enabled=False), preserve_random_state():
-            recording = fuse(record(backbone, _aligned(example), layers.substitute))
             with layers:
                 expected = backbone(_aligned(other))
             _recorded[backbone] = None
             with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                recording = fuse(record(backbone, _aligned(example), layers.substitute))
                 if recording(_aligned(other)).equal(expected):
                     _recorded[backbone] = recording
     return _recorded[backbone]
@@ -143,7 +142,7 @@ class Int8Backbone:
             return run(backbone, images)
         parts = images.tensor_split(min(threads, len(images)))
         while len(self._copies) < len(parts):
-            shared = {id(each): each for each in itertools.chain(backbone.parameters(), backbone.buffers())}
+            shared = {id(each): each for each in backbone.parameters()}
             self._copies.append(copy.deepcopy(backbone, shared))
         with ThreadPoolExecutor(len(parts)) as pool:
             features = torch.cat(list(pool.map(run_in_thread, self._copies, parts)))

@@ -1,6 +1,6 @@
 """A forward pass as the flat list of its calls to torch, which can be repeated without the model's Python.
 
-Unlike torch.fx's tracer, recording patches nothing that other threads could see, and works for any code.
+Unlike torch.fx's tracer, recording patches nothing that other threads could see, and follows any branch.
 """
 
 import collections
@@ -13,8 +13,9 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast.kernels.torch_internals import tree_leaves
-from abreast.models.nested import Ref, refs_in, resolve_refs
+from abreast.hardware.random_state import RandomState
+from abreast.kernels.torch_internals import tensor_version, tree_leaves
+from abreast.models.nested import Ref, refs_in, resolve_refs, tensors_in
 
 _COMPARABLE = bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device
 
@@ -47,6 +48,10 @@ class Recording:
         for index in last_use.keys() - refs_in(output):
             self._freed_after[last_use[index]].append(index)
 
+    def operands(self) -> list[Any]:
+        """Returns the arguments of each call, and then the output."""
+        return [*((call.args, call.kwargs) for call in self.calls), self.output]
+
     def __call__(self, x: Tensor) -> Any:
         values = {0: x}
         for n, (function, args, kwargs, expected) in enumerate(self.calls):
@@ -62,7 +67,26 @@ class Recording:
 
 
 def record(forward: Callable[[Tensor], Any], example: Tensor, substitute: Substitute) -> Recording:
-    """What `forward` computes other than by torch's functions is taken as constant, so check the result."""
+    """Raises ValueError if `forward` draws random numbers, or reads a tensor that is no true constant.
+
+    Such a tensor is one that it changes, or makes by calls that cannot be seen, as in TorchScript. A Python
+    number from such a call is not noticed, so check the recording on another input.
+    """
+    random_state = RandomState.capture()
+    first = _record_once(forward, example.clone(), substitute)
+    constants = _constants(first)
+    if _constants(_record_once(forward, example.clone(), substitute)) != constants:
+        raise ValueError("the pass makes or changes a tensor that would be recorded as a constant")
+    if RandomState.capture() != random_state:
+        raise ValueError("the pass draws random numbers")
+    return first
+
+
+def _constants(recording: Recording) -> list[tuple[int, int]]:
+    return [(id(tensor), tensor_version(tensor)) for tensor in tensors_in(recording.operands())]
+
+
+def _record_once(forward: Callable[[Tensor], Any], example: Tensor, substitute: Substitute) -> Recording:
     recorder = _Recorder(substitute)
     recorder.new_ref(example)
     with recorder:
