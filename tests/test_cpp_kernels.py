@@ -107,6 +107,12 @@ def test_the_matmul_gives_the_same_bits_with_any_number_of_threads():
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+def test_the_matmul_leaves_a_call_with_out_to_torch():
+    x, weight, out = torch.randn(300, 32), torch.randn(32, 32), torch.zeros(300, 32)
+    substituted(functools.partial(F.linear, out=out))(x, weight)
+    assert out.equal(F.linear(x, weight))
+
+
 def test_the_matmul_leaves_autocast_and_vmap_to_torch():
     x, weight = random_tensor(2, 300, 32, dtype=torch.float32), random_tensor(32, 32, dtype=torch.float32)
     for linear in (torch.autocast("cpu")(F.linear), torch.vmap(F.linear, (0, None))):
@@ -296,6 +302,17 @@ def test_narrower_simd_vectors_give_the_same_result(monkeypatch, disabled):
     for case in ("winograd 3", "depthwise", "pooling"):
         assert relative_error(case, torch.bfloat16) <= MAX_ERROR[torch.bfloat16][case]
     assert relative_error("1x1", torch.float32) <= MAX_ERROR[torch.float32]["1x1"]
+
+
+@pytest.mark.usefixtures("empty_library_cache")
+def test_a_kernel_for_the_backward_pass_that_cannot_be_built_leaves_the_layer_to_torch(monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    inputs, said = (random_tensor(4, 16, 16, 16), random_tensor(128, 16, 3, 3)), []
+    strided = functools.partial(F.conv2d, stride=2, padding=1)
+    with Substitutes(kernels=True, winograd=True, emit=said.append):
+        found = with_gradients(strided, *inputs)
+    torch.testing.assert_close(found, with_gradients(strided, *inputs))
+    assert ["cannot be built" in text for text in said] == [True]
 
 
 @pytest.mark.usefixtures("empty_library_cache")

@@ -104,8 +104,8 @@ class Kernels(CheckedOption):
     def compute(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return self._kernels.__torch_function__(function, (), args, kwargs)  # type: ignore[no-any-return]
 
-    def takes_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-        if not supports_linear(input, weight, bias):
+    def takes_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> bool:
+        if not supports_linear(input, weight, bias, **options):
             return False
         matrix = input[(0,) * (input.ndim - 2)]
         sample = [each[:SAMPLE_ROWS] for each in (matrix, weight, bias) if each is not None]

@@ -50,8 +50,8 @@ class PlanOverrides:
     layout: str | None = setting("layout", s.OneOf("channels-last", "contiguous"), default=None,
         help="memory format of images and weights (default: the faster)")
     kernels: bool | None = setting("kernels", s.boolean, default=None,
-        help="use abreast's CPU kernels for depthwise convolutions, batch norm, pooling and attention "
-             "(default: if faster)")
+        help="use abreast's CPU kernels for depthwise convolutions, batch norm, pooling, attention "
+             "and, on AMD, matmuls (default: if faster)")
     winograd: bool | None = setting("winograd", s.boolean, default=None,
         help="use Winograd's algorithm for 3x3 and 5x5 convolutions on a CPU (default: if faster)")
     int8: bool | None = setting("int8", s.boolean, default=None,

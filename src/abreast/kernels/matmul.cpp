@@ -37,7 +37,7 @@ static void pack(const Matrix from, Real* __restrict to) {
         for (Int top = 0; top < from.rows; top += LINE)  // so that a transposed matrix is read in whole lines
             for (Int i = 0; i < width; i++) {
                 prefetch(from.at(top, first + WIDTH + i));
-                _Pragma("GCC unroll 4") for (Int row = top; row < min(from.rows, top + LINE); row++)
+                for (Int row = top; row < min(from.rows, top + LINE); row++)
                     to[first * from.rows + row * WIDTH + i] = *from.at(row, first + i);
             }
     }

@@ -18,6 +18,7 @@ from .jit import (
     custom_op,
     differentiable_conv_gradients,
     empty_channels_last,
+    library,
 )
 from .torch_internals import is_intercepted
 
@@ -30,9 +31,12 @@ _MIN_PART = 1024
 _MAX_PARTIAL_ELEMENTS = 2**20
 
 
-def supports_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, batch_scale: float = 1.0) -> bool:
+def supports_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: object = None, batch_scale: float = 1.0
+) -> bool:
     return (
-        _are_supported(x, weight, bias)
+        out is None
+        and _are_supported(x, weight, bias)
         and x.ndim > 1
         and weight.ndim == 2
         and x.shape[-1] == weight.shape[1]
@@ -115,6 +119,8 @@ class DenseConv(torch.autograd.Function):
         ctx.stride = stride
         if stride == 1:
             return _pointwise_conv(x, weight.flatten(1).T, bias)
+        if not torch.compiler.is_compiling():
+            library("matmul", x.dtype, 0)  # if it cannot be built, torch can take over only now
         return F.conv2d(x, weight, bias, stride, weight.shape[2] // 2)
 
     @staticmethod

@@ -26,7 +26,7 @@ MIN_INT8_SHARE = 0.05  # of a model's parameters. A network's early layers have 
 def cpu_kernels(*, emit: Callable[[str], object] = warnings.warn, batch_scale: float = 1.0) -> "Substitutes":
     """Returns a reusable context in which any model runs on abreast's CPU kernels.
 
-    They need their images channels-last, and leave all other calls to torch. `emit` is told if they cannot
+    They need any images channels-last, and leave all other calls to torch. `emit` is told if they cannot
     be built. They are chosen as if each batch were `batch_scale` times as large.
     """
     return Substitutes(kernels=True, winograd=True, emit=emit, batch_scale=batch_scale)
@@ -90,9 +90,10 @@ class Substitutes(TorchFunctionMode):
                 self._emit(f"Our kernels cannot be built here, so torch's do the work: {error}.")
         return func(*args, **kwargs)
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        is_supported = matmul.supports_linear(input, weight, bias, self._batch_scale)
-        return (matmul.Matmul.apply if is_supported else F.linear)(input, weight, bias)
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Any:
+        if matmul.supports_linear(input, weight, bias, batch_scale=self._batch_scale, **options):
+            return matmul.Matmul.apply(input, weight, bias)
+        return F.linear(input, weight, bias, **options)
 
     def _conv2d(
         self,
