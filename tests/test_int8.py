@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import random
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from abreast.hardware.machine import this_machine
 from abreast.kernels import int8, jit
 from abreast.kernels.substitutes import usable_kernels
 from abreast.launcher.planning import plan_by_rule
+from abreast.launcher.setting_notes import plan_notes
 from abreast.models.freeze import Backbone, split_off_backbone
 from abreast.models.profiling.operators import flops_of
 from abreast.models.quantize import Int8Backbone, calibration_images, fused_recording, int8_error, int8_layers
@@ -154,6 +156,16 @@ def test_other_calls_go_to_torch():
 
 
 @needs_kernel
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_layer_that_is_no_longer_frozen_gets_its_gradient(name):
+    layer, x = nn.Linear(64, 32), torch.randn(5, 64)
+    with calibrated(layer, x):
+        parameter = getattr(layer, name).requires_grad_()
+        layer(x).sum().backward()
+    assert parameter.grad.any()
+
+
+@needs_kernel
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
 @pytest.mark.slow
 def test_features_are_the_same_bits_in_any_batch_and_on_any_threads(name):
@@ -163,8 +175,9 @@ def test_features_are_the_same_bits_in_any_batch_and_on_any_threads(name):
 
     def features(images, threads):
         torch.set_num_threads(threads)
-        forward = Int8Backbone(split_off_backbone(model, images[:1]), image, contextlib.nullcontext())
-        found = forward(images)
+        backbone = split_off_backbone(model, images[:1])
+        found = Int8Backbone(backbone, image, contextlib.nullcontext())(images)
+        assert fused_recording(backbone, image)
         assert torch.get_num_threads() == threads
         return found
 
@@ -212,6 +225,20 @@ def add_to_a_viewed_tensor(x, a, b):
     return y * view
 
 
+def saturated_pixels(x):
+    """Is the same for all ordinary images, and is computed out of a recording's sight."""
+    with torch.DisableTorchFunction():
+        return (x > 100).sum()
+
+
+def peak(x):
+    with torch.DisableTorchFunction():
+        return float(x.max())
+
+
+SCRATCH = torch.zeros(1, 64, 1, 1)  # which threads would share
+
+
 @needs_kernel
 @pytest.mark.parametrize(
     ("body", "calls"),
@@ -230,6 +257,10 @@ def add_to_a_viewed_tensor(x, a, b):
         (lambda x, a, b: a(x) if x.max() > 100 else b(x), "max gt __bool__ int8"),
         (lambda x, a, b: a(torch.from_numpy(x.detach().numpy())), None),
         (lambda x, a, b: a(torch.from_dlpack(torch.to_dlpack(x))), None),
+        (lambda x, a, b: a(x) + saturated_pixels(x), None),
+        (lambda x, a, b: a(x) / peak(x), None),
+        (lambda x, a, b: a(x) * SCRATCH.copy_(x[:1, :, :1, :1]), None),
+        (lambda x, a, b: a(x) if random.random() > 1e-9 else b(x), None),
     ],
 )
 def test_a_recorded_backbone_fuses_what_it_may_and_gives_the_bits_of_its_modules(body, calls):
@@ -301,6 +332,8 @@ def frozen_job(steps=3000, usable=("int8",), **hardware):
         (1.6, 0.08, {"usable": ()}, {}, None),
         (1.6, 0.08, {}, {"precision": "fp32"}, None),
         (1.6, 0.08, {}, {"int8": False}, None),
+        (1.6, 0.08, {}, {"winograd": False}, "taken"),
+        (1.6, 0.08, {"usable": ("int8", "winograd")}, {"winograd": False}, "--no-winograd"),
     ],
 )
 def test_the_planner_takes_int8_only_if_it_is_faster_and_close(gain, error, job, flags, outcome):
@@ -311,6 +344,13 @@ def test_the_planner_takes_int8_only_if_it_is_faster_and_close(gain, error, job,
     found = [each.reason or "taken" for each in tuner.decisions if each.option == "int8 layers"]
     assert [outcome in reason for reason in found] == [True] if outcome else not found
     assert (by_rule.int8, tuner.plan.int8) == (False, outcome == "taken")
+
+
+@pytest.mark.parametrize(("flags", "count"), [({"winograd": False}, 1), ({}, 0)])
+def test_a_run_in_int8_says_that_no_winograd_has_no_effect_there(flags, count):
+    overrides = PlanOverrides(int8=True, **flags)
+    notes = plan_notes(overrides, plan_by_rule(overrides, frozen_job()))
+    assert ["--no-winograd has no effect" in note.text for note in notes] == [True] * count
 
 
 def test_one_slow_trial_does_not_rule_int8_out():

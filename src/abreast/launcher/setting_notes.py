@@ -58,7 +58,9 @@ def setting_notes(config: TrainConfig, recipe: Recipe, data: DataFacts, model: M
 
 def plan_notes(overrides: PlanOverrides, plan: Plan) -> Iterator[Note]:
     given = (key for key in _FOR_SEVERAL_REPLICAS if getattr(overrides, key) and plan.replicas == 1)
-    return _no_effect(dict.fromkeys(given, "there is only one replica"))
+    yield from _no_effect(dict.fromkeys(given, "there is only one replica"))
+    if plan.int8 and overrides.winograd is False:
+        yield Note("--no-winograd has no effect on the layers in int8. Add --no-int8 to do without those.")
 
 
 def inference_notes(given: Mapping[str, object]) -> Iterator[Note]:

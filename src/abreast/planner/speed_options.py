@@ -263,6 +263,9 @@ def _try_int8(option: SpeedOption, plan: Plan, context: Context) -> Proposals:
     if reason := option.obstacle(context):
         yield Decision(option.name, False, reason=reason)
         return
+    if context.overrides.winograd is False and "winograd" in context.model.usable_kernels:
+        yield Decision(option.name, False, reason="they use Winograd's algorithm, and --no-winograd is given")
+        return
     yield Candidate(
         option.name,
         option.set_in(plan, True),

@@ -146,7 +146,8 @@ def _would_use_int8(run: RunMeasurements, forward_seconds: float) -> bool:
     """Whether the planner would try int8 on the frozen backbone, and is likely to find it faster."""
     plan, given = run.plan, run.plan.overrides
     is_possible = not plan.on_gpus and plan.machine.avx2 and plan.machine.compiler and plan.machines == 1
-    is_ruled_out = plan.exact or given.precision or given.compile or False in (given.tune, given.int8)
+    is_turned_off = False in (given.tune, given.int8, given.winograd)
+    is_ruled_out = plan.exact or given.precision or given.compile or is_turned_off
     if not is_possible or is_ruled_out or (plan.precision, plan.layout) != ("fp32", "channels-last"):
         return False
     saved = forward_seconds * (1 - 1 / LIKELY_INT8_GAIN) * run.recipe.steps / run.reported.steps
