@@ -178,6 +178,14 @@ def test_fine_tuning_stops_when_a_third_of_it_has_brought_no_new_best():
     assert not stalls(100, 699, trial=0)
 
 
+def test_a_change_of_length_moves_the_patience_of_fine_tuning_only_from_then_on():
+    whole = recipe(freeze="backbone", steps=100, fine_tune=True, fine_tune_steps=600, fine_tune_trial=50)
+    ended = whole.fine_tuning_stage().with_length(400, 401)  # as `resume --no-fine-tune` stores it
+    assert [has_stalled(ended, 100, step) for step in (349, 350)] == [False, True]
+    longer = whole.fine_tuning_stage().with_length(100, 3100)  # as --time corrects its estimate
+    assert [has_stalled(longer, 200, step) for step in (1199, 1201)] == [False, True]
+
+
 def test_a_long_default_run_names_the_quicker_ways():
     def text(data, peak, **given):
         job = dataclasses.replace(

@@ -338,6 +338,7 @@ class EarlyStopping:
     """
 
     def __init__(self, recipe: Recipe, params: ReplicatedParams) -> None:
+        self.recipe = recipe  # whose length may be corrected between two steps
         self._params = params
         self._patience = recipe.validation.patience
         self._metric = recipe.validation.metric

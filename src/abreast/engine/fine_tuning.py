@@ -18,7 +18,6 @@ class FineTuningTrial(EarlyStopping):
 
     def __init__(self, recipe: Recipe, params: ReplicatedParams) -> None:
         super().__init__(recipe, params)
-        self._recipe = recipe
         self._head_value = torch.tensor(math.nan, dtype=torch.float64)
 
     def state(self) -> Tensors:
@@ -29,12 +28,12 @@ class FineTuningTrial(EarlyStopping):
         return super().should_stop or self._has_failed
 
     def update(self, step: int, metrics: Metrics | None) -> bool:
-        if metrics and step == self._recipe.first_step:
+        if metrics and step == self.recipe.first_step:
             self._head_value.fill_(metrics[self._metric])
         return super().update(step, metrics)
 
     def result_text(self, step: int, best_step: int) -> str:
-        recipe = self._recipe
+        recipe = self.recipe
         head, best = metric_text(recipe, float(self._head_value)), metric_text(recipe, self.best_value)
         if best_step == recipe.first_step:
             result = f"No step did better than the head alone ({head}), so that is the model."
@@ -52,7 +51,7 @@ class FineTuningTrial(EarlyStopping):
 
     @property
     def _has_failed(self) -> bool:
-        recipe, head = self._recipe, float(self._head_value)
+        recipe, head = self.recipe, float(self._head_value)
         is_over = recipe.fine_tuning.trial_steps and self.has_validated(recipe.trial_end)
         if not is_over or math.isnan(head):
             return False

@@ -72,7 +72,7 @@ class TrainingHooks:
         return self._early_stopping.should_stop
 
     def change_length(self, recipe: Recipe) -> None:
-        self._recipe = self._schedule.recipe = recipe
+        self._recipe = self._schedule.recipe = self._early_stopping.recipe = recipe
 
     def save_and_validate(self, step: int, agreed: SyncResult) -> None:
         """Saves a checkpoint and validates, if either is due between this step and the next."""

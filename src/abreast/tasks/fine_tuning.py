@@ -12,7 +12,7 @@ MIN_ERRORS = 6
 MIN_GAIN = 0.05
 # Features on which a head is this bad have to be learnt anew, which may take longer than a trial.
 HIGH_ERROR = 1 / 3
-# After its trial, fine-tuning stops once this share of its length has brought no new best.
+# After its trial, fine-tuning stops once this share of its schedule has brought no new best.
 PATIENCE_SHARE = 1 / 3
 
 
@@ -35,10 +35,15 @@ def passes_trial(recipe: Recipe, head: float, best: float) -> bool:
 
 
 def has_stalled(recipe: Recipe, best_step: int, validated_step: int) -> bool:
-    """Whether the fine-tuning stage has gone too long without a new best. Its trial is time to warm up."""
-    config = recipe.fine_tuning
+    """Whether the fine-tuning stage has gone too long without a new best. Its trial is time to warm up.
+
+    This counts steps of the schedule, so that a later change of length cannot alter it in a replay.
+    """
     since = max(best_step, recipe.trial_end)
-    return bool(config.trial_steps) and validated_step - since >= PATIENCE_SHARE * config.steps
+    if not recipe.fine_tuning.trial_steps or validated_step <= since:
+        return False
+    waited = recipe.schedule_step(validated_step) - recipe.schedule_step(since)
+    return waited >= PATIENCE_SHARE * (recipe.lengths[0].end - recipe.first_step)
 
 
 def metric_text(recipe: Recipe, value: float) -> str:
