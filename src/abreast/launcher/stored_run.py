@@ -210,7 +210,8 @@ def amended_settings(
         )
     if newest and newest.step > last_step:
         raise InputError(f"{run.path} is at step {newest.step:,} already, past {last_step:,}.")
-    return settings, [f"{key} from {stored.get(key)} to {settings.get(key)}" for key in changes]
+    named = (key for key in changes if key != "length_changes" or len(changes) == 1)  # it follows the length
+    return settings, [f"{key} from {stored.get(key)} to {settings.get(key)}" for key in named]
 
 
 def _checked_against(run: RunFolder, given: RecipeOverrides, amendable: Collection[str]) -> RecipeOverrides:

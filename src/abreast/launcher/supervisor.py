@@ -264,9 +264,7 @@ class Supervisor:
         began = time.monotonic()
         with self._pool.startup.part("profiling"):
             self._complete_plan_record(self._planned, results[0].times)
-        seconds = (
-            time.monotonic() - began
-        )  # in the ledger it counts as start-up, which every run pays for once
+        seconds = time.monotonic() - began  # the ledger counts it as start-up, since a run pays for it once
         return [dataclasses.replace(each, times=_with_more_startup(each.times, seconds)) for each in results]
 
     def _complete_plan_record(self, planned: PlanningResult, times: TimesReported) -> None:

@@ -70,7 +70,7 @@ class ModelAdapter:
         return None
 
     def fixed_shape_modules(self, model: nn.Module) -> tuple[str, ...]:
-        """With `has_dynamic_shapes`, the submodules that can be compiled if all images have one size."""
+        """With `has_dynamic_shapes`, the submodules that can be compiled, once for each shape of slice."""
         return ()
 
     def run_example(self, model: nn.Module, images: Tensor) -> Any:
