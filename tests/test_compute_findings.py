@@ -10,7 +10,7 @@ import pytest
 import timm
 import torch
 from helpers import abreast, answer, colour_folder, train
-from recipes import machine, observed, resolved_job
+from recipes import RESNET, machine, observed, resolved_job
 from test_script_findings import LOADER, ON_CPU, process, script_profile
 
 from abreast.config.errors import RunError
@@ -19,6 +19,7 @@ from abreast.engine.messages import BeginTrials, ProfileSlice, TimeSlices
 from abreast.launcher.planning import plan_by_rule
 from abreast.planner.after_training import ModelMeasurements, measure_after_training
 from abreast.planner.compute_profile import slice_profiling
+from abreast.planner.job import ResolvedJob
 from abreast.planner.speed_options import LIKELY_INT8_GAIN
 from abreast.report.display import _RecentProgress
 from abreast.report.text import metrics_text
@@ -198,6 +199,18 @@ def test_bf16_on_a_cpu_is_offered_only_if_the_trainer_can_do_it(library, is_offe
 def test_a_remedy_that_would_not_work_is_not_offered(flag, changes):
     assert flag in gains(diagnosed())
     assert flag not in gains(diagnosed(**changes))
+
+
+@pytest.mark.parametrize(
+    ("modules", "shapes", "is_offered"), [(("body",), 2, True), (("body",), 50, False), ((), 1, False)]
+)
+def test_compiling_is_offered_for_a_detector_if_it_repays_all_shapes(
+    monkeypatch, modules, shapes, is_offered
+):
+    detector = dataclasses.replace(RESNET, has_dynamic_shapes=True, fixed_shape_modules=modules)
+    monkeypatch.setattr("recipes.RESNET", detector)
+    monkeypatch.setattr(ResolvedJob, "image_shapes", shapes)
+    assert ("--compile" in gains(diagnosed(task="detect", fit="keep", centre=1.0))) == is_offered
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])

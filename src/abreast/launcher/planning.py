@@ -16,6 +16,7 @@ from abreast.data.resolution import cache_demand
 from abreast.engine.messages import Workload
 from abreast.engine.replica_pool import ReplicaPool
 from abreast.models.facts import Block
+from abreast.planner.compilation import input_shapes
 from abreast.planner.job import ResolvedJob
 from abreast.planner.loader_workers import with_loader_workers
 from abreast.planner.memory import (
@@ -35,6 +36,7 @@ from abreast.planner.rules import (
     with_validation_device,
 )
 from abreast.planner.slice_size import max_slice_size
+from abreast.planner.speed_options import Context, switch_named
 from abreast.planner.trials import LiveTrials, TrialCache, run_seconds
 from abreast.planner.tuner import Tuner, baseline_plan
 from abreast.runs.checkpoints import Checkpoint
@@ -66,14 +68,18 @@ class PlanningResult:
             dataclasses.replace(gpu, status=gpu.status and dataclasses.replace(gpu.status, processes=None))
             for gpu in job.machine.gpus
         )
-        model = job.model_facts
+        model, context = job.model_facts, Context.of(config.plan, job)
+        can_compile = not switch_named("compile").obstacle(context)
+        shapes = input_shapes(job.recipe, context.image_shapes) if can_compile else 0
         return PlanRecord(
             **vars(self.plan),
             overrides=build(StoredOverrides, config.plan_and_run()),
             decisions=self.decisions,
             machine=dataclasses.replace(job.machine, gpus=gpus),
             devices=job.devices.count,
-            model=ModelSize(model.trained_bytes, model.trains_batch_norm, max_slice_size(job, self.plan)),
+            model=ModelSize(
+                model.trained_bytes, model.trains_batch_norm, max_slice_size(job, self.plan), shapes
+            ),
             slice_cost=self.slice_cost,
             compute_profile=self.compute_profile,
             cache_bytes=cache_demand(job.recipe, job.data_facts).size,

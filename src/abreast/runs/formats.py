@@ -223,8 +223,9 @@ define_keys(
         "trained_bytes": model.trainable_bytes,
         "live_norm": model.updates_norm_stats,
         "max_slice_size": model.max_slice_size,
+        "compiled_shapes": model.compiled_shapes,
     },
-    added=lambda model: (model.max_slice_size,),
+    added=lambda model: (model.max_slice_size, model.compiled_shapes),
 )
 define_keys(
     SliceCost, lambda cost: {"fixed": cost.fixed, "per_image": cost.per_image, "contention": cost.contention}

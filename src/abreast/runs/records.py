@@ -39,6 +39,7 @@ class ModelSize:
     trainable_bytes: int  # of the trainable parameters
     updates_norm_stats: bool  # some batch norm updates its running statistics
     max_slice_size: int = 0  # the images that are estimated to fit on one device; 0 if that is not known
+    compiled_shapes: int = 0  # of slices, that `torch.compile` would compile for; 0 if it cannot be used
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import cast
 from abreast.config.errors import InputError
 from abreast.config.overrides import overrides_of
 from abreast.config.recipe import growing_sizes
-from abreast.planner.compilation import LAYER_SECONDS, START_SECONDS, input_shapes
+from abreast.planner.compilation import LAYER_SECONDS, START_SECONDS
 from abreast.planner.compute_profile import DTYPES
 from abreast.planner.speed_options import INT8_SET_UP_SECONDS, LIKELY_INT8_GAIN, switch_named
 from abreast.tasks.table import make_recipe, task_spec
@@ -82,11 +82,10 @@ def _faster_plans(run: RunMeasurements) -> Iterator[Finding]:
         settings: RemedySettings = {"layout": "channels-last"}
         effect = "the memory format that the convolution kernels work in"
         yield _finding(run, savings.channels_last(compute), settings, effect, same_result=True)
-    # A model that is more than a backbone and a classifier may have shapes that change with every image.
-    can_compile = task_spec(run.recipe.task).splits_backbone and not plan.checkpointed_blocks
+    can_compile = plan.model.compiled_shapes and not (plan.checkpointed_blocks or plan.int8)
     if can_compile and not plan.compile and _is_untried(run, switch_named("compile").name):
         seconds, basis = savings.compilation(compute)
-        cost = (START_SECONDS + LAYER_SECONDS * len(compute.profile.layers)) * input_shapes(run.recipe)
+        cost = (START_SECONDS + LAYER_SECONDS * len(compute.profile.layers)) * plan.model.compiled_shapes
         if seconds * run.recipe.steps / run.reported.steps > cost:
             saving = Saving(seconds, f"{basis} Compiling may add {cost:,.0f} s to start-up.")
             yield _finding(run, saving, {"compile": True}, "use torch.compile", same_result=True)
