@@ -14,7 +14,7 @@ from test_python_kernels import with_gradients
 
 from abreast.hardware.machine import compiler_command, this_machine
 from abreast.kernels import jit, matmul
-from abreast.kernels.substitutes import Substitutes
+from abreast.kernels.substitutes import Substitutes, usable_kernels
 from abreast.runs.folder import open_run
 
 pytestmark = pytest.mark.skipif(not compiler_command(), reason="needs g++")
@@ -441,3 +441,8 @@ def test_custom_kernels_are_not_planned_without_a_compiler(colours):
     assert "need Linux and g++" in refusal(
         *train_arguments(colours, "pinned", f"{WHOLE} --kernels"), env=absent
     )
+
+
+def test_a_model_without_convolutions_has_its_matmuls_checked():
+    assert "kernels" in usable_kernels(torch.nn.Linear(256, 256))
+    assert not usable_kernels(torch.nn.Linear(256, 3))

@@ -29,6 +29,12 @@ MIN_STRIDED_CHANNELS = 128  # of the output; for fewer, copying the windows cost
 # A small product of long rows is summed in parts, so that every thread has work.
 _MIN_PART = 1024
 _MAX_PARTIAL_ELEMENTS = 2**20
+_MANY_ROWS = 4096
+
+
+def may_support_weight(weight: Tensor) -> bool:
+    """Whether a linear layer with this weight is large enough, given a slice with a few thousand tokens."""
+    return SUITS_PROCESSOR and weight.ndim == 2 and _is_large(_MANY_ROWS, weight)
 
 
 def supports_linear(

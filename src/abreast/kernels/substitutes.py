@@ -50,7 +50,8 @@ def usable_kernels(model: nn.Module) -> tuple[str, ...]:
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     fields = []
     # Pooling and norms may be plain function calls, so any feature map that is wide enough counts.
-    if any(p.ndim == 4 and len(p) >= MIN_CHANNELS for p in model.parameters()):
+    has_feature_maps = any(p.ndim == 4 and len(p) >= MIN_CHANNELS for p in model.parameters())
+    if has_feature_maps or any(map(matmul.may_support_weight, model.parameters())):
         fields.append("kernels")
     if any(conv.groups == 1 and winograd.supports_weight(conv.weight, conv.stride) for conv in convolutions):
         fields.append("winograd")
