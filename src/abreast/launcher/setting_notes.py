@@ -18,6 +18,7 @@ from abreast.data.survey import DataFacts
 from abreast.data.user_code import is_python_object
 from abreast.models.facts import ModelFacts
 from abreast.optim.table import OPTIMIZERS
+from abreast.planner.speed_options import int8_warning
 from abreast.runs.events import Note
 from abreast.runs.recipe_file import is_whole_recipe
 from abreast.tasks.table import TASKS
@@ -59,8 +60,8 @@ def setting_notes(config: TrainConfig, recipe: Recipe, data: DataFacts, model: M
 def plan_notes(overrides: PlanOverrides, plan: Plan) -> Iterator[Note]:
     given = (key for key in _FOR_SEVERAL_REPLICAS if getattr(overrides, key) and plan.replicas == 1)
     yield from _no_effect(dict.fromkeys(given, "there is only one replica"))
-    if plan.int8 and overrides.winograd is False:
-        yield Note("--no-winograd has no effect on the layers in int8. Add --no-int8 to do without those.")
+    if warning := int8_warning(plan, overrides):
+        yield Note(warning)
 
 
 def inference_notes(given: Mapping[str, object]) -> Iterator[Note]:

@@ -276,6 +276,19 @@ def _try_int8(option: SpeedOption, plan: Plan, context: Context) -> Proposals:
     )
 
 
+def flags_allow_int8(overrides: PlanOverrides) -> bool:
+    """Whether the planner is free to try int8 on a convnet."""
+    is_turned_off = False in (overrides.tune, overrides.int8, overrides.winograd)
+    return not (is_turned_off or overrides.precision or overrides.compile)
+
+
+def int8_warning(plan: Plan, overrides: PlanOverrides) -> str:
+    """Returns what a user must know if int8 goes against another of their flags, or else ""."""
+    if plan.int8 and overrides.winograd is False:
+        return "--no-winograd has no effect on the layers in int8. Add --no-int8 to do without those."
+    return ""
+
+
 def _compile_obstacle(context: Context) -> str:
     if context.model.fixed_shape_modules and context.recipe:
         is_unknown = context.recipe.image.fit == "keep" and context.recipe.data.frames

@@ -10,7 +10,12 @@ from abreast.config.overrides import overrides_of
 from abreast.config.recipe import growing_sizes
 from abreast.planner.compilation import LAYER_SECONDS, START_SECONDS
 from abreast.planner.compute_profile import DTYPES
-from abreast.planner.speed_options import INT8_SET_UP_SECONDS, LIKELY_INT8_GAIN, switch_named
+from abreast.planner.speed_options import (
+    INT8_SET_UP_SECONDS,
+    LIKELY_INT8_GAIN,
+    flags_allow_int8,
+    switch_named,
+)
 from abreast.tasks.table import make_recipe, task_spec
 from abreast.why import savings
 from abreast.why.finding import Finding, RemedySettings, flag_finding
@@ -143,10 +148,9 @@ def _frozen_backbone(run: RunMeasurements) -> Iterator[Finding]:
 
 def _would_use_int8(run: RunMeasurements, forward_seconds: float) -> bool:
     """Whether the planner would try int8 on the frozen backbone, and is likely to find it faster."""
-    plan, given = run.plan, run.plan.overrides
+    plan = run.plan
     is_possible = not plan.on_gpus and plan.machine.avx2 and plan.machine.compiler and plan.machines == 1
-    is_turned_off = False in (given.tune, given.int8, given.winograd)
-    is_ruled_out = plan.exact or given.precision or given.compile or is_turned_off
+    is_ruled_out = plan.exact or not flags_allow_int8(plan.overrides)
     if not is_possible or is_ruled_out or (plan.precision, plan.layout) != ("fp32", "channels-last"):
         return False
     saved = forward_seconds * (1 - 1 / LIKELY_INT8_GAIN) * run.recipe.steps / run.reported.steps
