@@ -262,7 +262,7 @@ _TRAINERS = {
             "distributed_sampler": "Pass the DataLoader{at} through accelerator.prepare.",
             "no_sync": (
                 "Run the forward and backward pass inside `with accelerator.accumulate(model):`, which "
-                "calls no_sync() for all but the last micro-batch of a step. In {where}, set "
+                "calls no_sync() for all but the last micro-batch of a step. Set the Accelerator's "
                 "gradient_accumulation_steps to their number."
             ),
             "accumulate": (
