@@ -1,5 +1,6 @@
 """What is known about a training job before it has a plan."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +44,7 @@ class ResolvedJob:
     devices: Devices
     launcher_bytes: int = 0  # it has built the user's Dataset, so a loader worker would take about as much
 
-    @property
+    @functools.cached_property
     def image_shapes(self) -> int:
         """How many sizes the model gets the training images at, going by a sample of them."""
         if self.recipe.image.fit != "keep" or self.recipe.data.frames:
