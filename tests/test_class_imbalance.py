@@ -156,7 +156,7 @@ def test_balanced_sampling_is_uniform_and_independent_of_the_caller():
 def test_balanced_sampling_finds_the_right_precomputed_features(parts):
     flags = "--model smallnet --image-size 16 --freeze backbone --preset none --steps 40 --optimizer sgd"
     for run, views in (("kept", 1), ("fresh", 0)):
-        train(parts, run, f"{flags} --views {views} --replicas 1")
+        train(parts, run, f"{flags} --views {views} --replicas 1 --precision fp32")
     torch.testing.assert_close(weights("kept"), weights("fresh"))
 
 
