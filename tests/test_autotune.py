@@ -29,7 +29,7 @@ from abreast.autotune.option import Option, StepTimes
 from abreast.autotune.summary import OPTIONS
 from abreast.autotune.tuner import Tuner
 from abreast.hardware.machine import compiler_command
-from abreast.kernels import matmul, winograd
+from abreast.kernels import attention, matmul, winograd
 
 needs_compiler = pytest.mark.skipif(not compiler_command(), reason="needs g++")
 
@@ -242,9 +242,15 @@ def test_the_layout_and_the_kernels_change_nothing(script, tuned, monkeypatch):
     assert_same(ours, training(**script))
 
 
-def transformer_training():
+def transformer_training(*middle):
     torch.manual_seed(0)
-    layers = nn.Conv2d(3, 32, 2, 2), nn.Flatten(2), nn.Linear(64, 48), nn.ReLU(inplace=True), nn.Dropout()
+    layers = (
+        nn.Conv2d(3, 32, 2, 2),
+        nn.Flatten(2),
+        nn.Linear(64, 48),
+        *(middle or [nn.ReLU(inplace=True)]),
+        nn.Dropout(),
+    )
     net, images = nn.Sequential(*layers).double(), torch.randn(8, 3, 16, 16).double()
     optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
     for _ in range(12):
@@ -275,6 +281,29 @@ def test_linear_layers_get_our_matmul_in_validation_too_unless_it_is_wrong(error
         assert calls.count(False) > 5
         assert calls.count(True) == 2  # the first call of validation is only observed
     assert_same(ours, transformer_training())
+
+
+class SelfAttention(nn.Module):
+    def forward(self, x):
+        heads = x.unflatten(2, (3, 16)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads.flip(2), heads, attn_mask=None, scale=0.5)
+
+
+@needs_compiler
+@pytest.mark.parametrize("error", [0, 1e-4])
+def test_attention_gets_our_kernel_unless_it_is_wrong(error, tuned, monkeypatch):
+    calls, apply = [], attention.Attention.apply
+    monkeypatch.setattr(matmul, "SUITS_PROCESSOR", True)
+    monkeypatch.setattr(matmul, "MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(attention, "MIN_TOKENS", 32)
+    monkeypatch.setattr(attention.Attention, "apply", lambda *x: calls.append(1) or apply(*x) * (1 + error))
+    with tuned("channels-last", "kernels") as verdicts:
+        ours = transformer_training(SelfAttention())
+    if error:
+        assert "in scaled_dot_product_attention, its error is" in verdicts["kernels"]["reason"]
+    else:
+        assert len(calls) > 5
+    assert_same(ours, transformer_training(SelfAttention()))
 
 
 def writes_through_a_view(net, x):

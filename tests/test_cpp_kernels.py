@@ -15,6 +15,8 @@ from test_python_kernels import with_gradients
 from abreast.hardware.machine import compiler_command, this_machine
 from abreast.kernels import jit, matmul
 from abreast.kernels.substitutes import Substitutes, usable_kernels
+from abreast.models.profiling.operators import flops_of, has_flops, kind_of
+from abreast.runs.compute_profile import ATTENTION
 from abreast.runs.folder import open_run
 
 pytestmark = pytest.mark.skipif(not compiler_command(), reason="needs g++")
@@ -95,6 +97,76 @@ def test_the_matmul_takes_any_strides_and_its_output_may_be_changed(requires_gra
         return outputs, torch.autograd.grad(outputs.sum(), inputs[requires_grad.index(True)])
 
     torch.testing.assert_close(gradient(substituted(F.linear, "Matmul")), gradient(F.linear))
+
+
+def heads(batch, count, tokens, features, dtype=torch.float64):
+    """Laid out as a transformer's are, with the tokens outside the heads."""
+    values = random_tensor(batch, tokens, count * features, dtype=dtype).detach()
+    return values.unflatten(2, (count, features)).transpose(1, 2).requires_grad_()
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(
+    ("queries", "keys", "features", "scale"), [(64, 64, 16, None), (65, 97, 43, 3.0), (300, 257, 64, None)]
+)
+def test_attention_matches_torchs(queries, keys, features, scale):
+    query, key = heads(2, 3, queries, features), heads(2, 3, keys, features).flip(3).detach()
+    value = heads(1, 3, keys, features).detach().expand(2, -1, -1, -1)
+    attend = functools.partial(F.scaled_dot_product_attention, scale=scale)
+    assert_same(attend, "Attention", query, key.requires_grad_(), value.requires_grad_())
+    assert substituted(attend)(query, key, value).stride() == attend(query, key, value).stride()
+
+
+def test_attention_in_fp32_takes_scores_far_apart_and_keeps_a_nan_in_its_row():
+    query, key = 30 * heads(1, 2, 70, 16, torch.float32).detach(), heads(1, 2, 75, 16, torch.float32)
+    query[0, 1, 5, 3] = torch.nan
+    found = substituted(F.scaled_dot_product_attention, "Attention")(query, key, key)
+    expected = (query.double() @ key.double().mT / 4).softmax(-1) @ key.double()
+    assert found.isnan().sum() == 16
+    torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda x: F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1].detach().expand(64, 64).mT),
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        lambda x: F.scaled_dot_product_attention(x, x, x, scale=-1.0),
+        lambda x: F.scaled_dot_product_attention(x, x[:1], x[:1]),
+        lambda x: F.scaled_dot_product_attention(x, x[:, :1], x[:, :1], enable_gqa=True),
+        lambda x: F.scaled_dot_product_attention(x, x, x[..., :16]),
+        lambda x: F.scaled_dot_product_attention(x[..., ::2], x[..., ::2], x[..., ::2]),
+        lambda x: F.scaled_dot_product_attention(x[0], x[0], x[0]),
+    ],
+)
+def test_other_kinds_of_attention_are_left_to_torch(attend):
+    x = heads(2, 2, 64, 32)
+    assert substituted(attend)(x).equal(attend(x))
+
+
+def test_attention_has_the_second_derivative_of_its_formula():
+    def gradients_of_penalty(attend):
+        inputs = heads(1, 2, 64, 16), heads(1, 2, 65, 16), heads(1, 2, 65, 16).flip(3)
+        gradients = torch.autograd.grad(attend(*inputs).sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    torch.testing.assert_close(
+        gradients_of_penalty(substituted(F.scaled_dot_product_attention, "Attention")),
+        gradients_of_penalty(lambda query, key, value: (query @ key.mT / 4).softmax(-1) @ value),
+    )
+
+
+def test_a_profile_counts_attention_as_it_does_torchs():
+    def flops(attend):
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            attend(*[heads(2, 3, 64, 16)] * 3).sum().backward()
+        events = [each for each in profile.function_events if has_flops(each.name)]
+        events = [each for each in events if kind_of(each.name) == ATTENTION]
+        return [flops_of(each.name, each.input_shapes, each.concrete_inputs) for each in events]
+
+    ours = flops(substituted(F.scaled_dot_product_attention, "Attention"))
+    assert len(ours) == 2
+    assert ours == flops(F.scaled_dot_product_attention)
 
 
 def test_the_matmul_gives_the_same_bits_with_any_number_of_threads():
@@ -197,6 +269,11 @@ def convolution(size, groups=1):
     return functools.partial(F.conv2d, padding=size // 2, groups=groups), shapes
 
 
+def self_attention(x):
+    x = x.unflatten(0, (2, 3))
+    return F.scaled_dot_product_attention(x, x.flip(2), x.flip(3))
+
+
 CASES = {
     "winograd 3": convolution(3),
     "winograd 5": convolution(5),
@@ -204,7 +281,7 @@ CASES = {
     "1x1": convolution(1),
     "norm": (lambda x, weight: F.batch_norm(x, None, None, weight, None, True), ((4, 64, 26, 26), (64,))),
     "pooling": (functools.partial(F.max_pool2d, kernel_size=2), ((4, 64, 26, 26),)),
-    "attention": (lambda x: F.scaled_dot_product_attention(x, x.flip(2), x.flip(3)), ((2, 3, 50, 16),)),
+    "attention": (self_attention, ((6, 70, 16),)),
 }
 
 
@@ -219,7 +296,7 @@ MAX_ERROR = {
         "1x1": 1e-6,
         "norm": 1e-6,
         "pooling": 0.0,
-        "attention": 1e-6,  # in fp32 this is torch's kernel, so the margin is wider
+        "attention": 6e-7,
     },
     # Rounding the incoming gradient and the result to bf16 alone gives 2.4e-3.
     torch.bfloat16: {
@@ -301,7 +378,8 @@ def test_narrower_simd_vectors_give_the_same_result(monkeypatch, disabled):
     monkeypatch.setenv("CXX", f"{' '.join(compiler_command())} -mno-{disabled}")
     for case in ("winograd 3", "depthwise", "pooling"):
         assert relative_error(case, torch.bfloat16) <= MAX_ERROR[torch.bfloat16][case]
-    assert relative_error("1x1", torch.float32) <= MAX_ERROR[torch.float32]["1x1"]
+    for case in ("1x1", "attention"):
+        assert relative_error(case, torch.float32) <= MAX_ERROR[torch.float32][case]
 
 
 @pytest.mark.usefixtures("empty_library_cache")

@@ -42,7 +42,7 @@ def with_gradients(outputs: list[Tensor], inputs: Sequence[Tensor], *, retain_gr
 
 
 def call_problem(plain: Callable[..., Tensor], fast: Callable[..., Tensor], args: Any, kwargs: Any) -> str:
-    """Returns what is wrong with `fast` as a stand-in for a function of images, or for `linear`, or ""."""
+    """Returns what is wrong with `fast` as a stand-in for one of torch's layer functions, or ""."""
     inputs, *others = args
     is_norm = plain is torch.nn.functional.batch_norm
     statistics = (1, 2) if is_norm else ()
@@ -59,7 +59,8 @@ def call_problem(plain: Callable[..., Tensor], fast: Callable[..., Tensor], args
         return with_gradients([function(*arguments, **keywords), *running], leaves)
 
     with _isolated():
-        sample = inputs[:SAMPLE_IMAGES, :, :SAMPLE_PIXELS, :SAMPLE_PIXELS] if inputs.ndim == 4 else inputs
+        is_images = inputs.ndim == 4 and plain is not torch.nn.functional.scaled_dot_product_attention
+        sample = inputs[:SAMPLE_IMAGES, :, :SAMPLE_PIXELS, :SAMPLE_PIXELS] if is_images else inputs
         try:
             reference = results(plain, sample)
         except RuntimeError:  # the window is larger than that

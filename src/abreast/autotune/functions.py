@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..kernels.attention import supports_attention
 from ..kernels.matmul import supports_linear
 from ..kernels.substitutes import cpu_kernels
 from ..runs.process_profile import SourceLine
@@ -20,6 +21,7 @@ from .script import Script
 MIN_CONVOLUTIONS = 2  # a transformer's single one gains nothing
 SAMPLE_ROWS = 100  # of a linear layer's input and of its weight, which are checked
 _IMAGE_FUNCTIONS = frozenset((*CONVOLUTIONS, F.batch_norm, F.max_pool2d))
+_ATTENTION = F.scaled_dot_product_attention
 _VIEW = frozenset([Tensor.view])  # the compiler can look a method up in a set, but cannot trace `is` on it
 
 
@@ -111,11 +113,17 @@ class Kernels(CheckedOption):
         sample = [each[:SAMPLE_ROWS] for each in (matrix, weight, bias) if each is not None]
         return self.is_right_for(F.linear, sample, {})
 
+    def takes_attention(self, *args: Any, **kwargs: Any) -> bool:
+        if len(args) < 3 or not supports_attention(1.0, *args, **kwargs):
+            return False
+        sample = [each[:1, :1] for each in args[:3]]
+        return self.is_right_for(_ATTENTION, sample, {"scale": kwargs.get("scale")})
+
     def site(self) -> SourceLine | None:
         return self._script.forward_site
 
     def _check(self, function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        args = x.to(memory_format=torch.channels_last) if x.ndim == 4 else x, *args
+        args = x.to(memory_format=torch.channels_last) if function in _IMAGE_FUNCTIONS else x, *args
         return self._sample_kernels.__torch_function__(function, (), args, kwargs)  # type: ignore[no-any-return]
 
     def _on_build_error(self, text: str) -> None:
@@ -138,6 +146,8 @@ class FastFunctions(TorchFunctionMode):
         if func in _VIEW and torch.compiler.is_compiling() and not isinstance(args[-1], torch.dtype):
             return args[0].reshape(*args[1:], **kwargs)  # compiled code cannot catch its failure
         if func is F.linear and self._kernels and self._kernels.takes_linear(*args, **kwargs):
+            return self._kernels.compute(func, *args, **kwargs)
+        if func is _ATTENTION and self._kernels and self._kernels.takes_attention(*args, **kwargs):
             return self._kernels.compute(func, *args, **kwargs)
         if func in _IMAGE_FUNCTIONS and args and type(args[0]) is Tensor and _is_batch(args[0]):
             # The kernels' check covers the layout too, also in the calls that they leave to torch.

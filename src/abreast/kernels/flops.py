@@ -1,4 +1,4 @@
-"""The FLOPs of our convolutions and matmuls, from their arguments as a profiler's trace records them."""
+"""The FLOPs of our kernels, from their arguments as a profiler's trace records them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +13,19 @@ class Flops(NamedTuple):
 
     executed: float
     direct: float  # that a direct convolution would take
+
+
+def conv_output_side(side: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
+    return (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def attention_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> float:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def attention_backward_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> float:
+    """Five matmuls for the forward pass's two, since the attention weights are computed again."""
+    return 2.5 * attention_flops(query, key, value)
 
 
 def _winograd(inputs: Sequence[int], out_channels: int, kernel: int) -> Flops:
@@ -48,8 +61,7 @@ def _dense_conv_weight_grad(shapes: Shapes, values: Values) -> Flops:
 
 def _int8_conv(shapes: Shapes, values: Values) -> Flops:
     (batch, channels, *sides), (_, taps, _), (out_channels,) = shapes[0], shapes[3], shapes[4]
-    kernel, stride, padding, dilation = values[6]
-    sides = [(side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for side in sides]
+    sides, kernel = [conv_output_side(side, *values[6]) for side in sides], values[6][0]
     tile = 1 if taps == kernel**2 else 2  # Winograd's has 2x2 outputs
     pairs, tiles = 2 * batch * channels * out_channels, math.prod(math.ceil(side / tile) for side in sides)
     return Flops(pairs * tiles * taps, pairs * math.prod(sides) * kernel**2)
@@ -57,6 +69,16 @@ def _int8_conv(shapes: Shapes, values: Values) -> Flops:
 
 def _int8_linear(shapes: Shapes, values: Values) -> Flops:
     flops = 2 * math.prod(shapes[0]) * shapes[4][0]
+    return Flops(flops, flops)
+
+
+def _attention(shapes: Shapes, values: Values) -> Flops:
+    flops = attention_flops(*shapes[:3])
+    return Flops(flops, flops)
+
+
+def _attention_backward(shapes: Shapes, values: Values) -> Flops:
+    flops = attention_backward_flops(*shapes[1:4])
     return Flops(flops, flops)
 
 
@@ -71,6 +93,8 @@ OWN_FORMULAS: dict[str, Callable[[Shapes, Values], Flops]] = {
     "abreast::matmul": _matmul,
     "abreast::pointwise_conv": _matmul,
     "abreast::dense_conv_weight_grad": _dense_conv_weight_grad,
+    "abreast::attention": _attention,
+    "abreast::attention_backward": _attention_backward,
     "abreast::int8_conv": _int8_conv,
     "abreast::int8_linear": _int8_linear,
 }

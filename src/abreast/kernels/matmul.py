@@ -42,7 +42,7 @@ def supports_linear(
 ) -> bool:
     return (
         out is None
-        and _are_supported(x, weight, bias)
+        and suits_tensors(x, weight, bias)
         and x.ndim > 1
         and weight.ndim == 2
         and x.shape[-1] == weight.shape[1]
@@ -64,12 +64,12 @@ def supports_conv(
     is_strided = geometry == (3, (2, 2), (1, 1)) and weight.requires_grad and torch.is_grad_enabled()
     return (
         (geometry == (1, (1, 1), (0, 0)) or (is_strided and len(weight) >= MIN_STRIDED_CHANNELS))
-        and _are_supported(x, weight, bias)
+        and suits_tensors(x, weight, bias)
         and _is_large(batch_scale * x.numel() / x.shape[1] / math.prod(stride), weight)
     )
 
 
-def _are_supported(x: Tensor, *others: Tensor | None) -> bool:
+def suits_tensors(x: Tensor, *others: Tensor | None) -> bool:
     """In lower precisions torch uses oneDNN, which is as fast on every processor."""
     return (
         SUITS_PROCESSOR

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..hardware.compiler import BuildError
 from . import depthwise, int8, matmul, winograd
+from .attention import attention
 from .jit import MIN_CHANNELS, autocast, is_supported_batch, pair
 from .norm import batch_norm
 from .pooling import max_pool2d
@@ -77,7 +77,7 @@ class Substitutes(TorchFunctionMode):
         if kernels:
             replacements[F.batch_norm] = functools.partial(batch_norm, batch_scale)
             replacements[F.max_pool2d] = functools.partial(max_pool2d, batch_scale)
-            replacements[F.scaled_dot_product_attention] = attention
+            replacements[F.scaled_dot_product_attention] = functools.partial(attention, batch_scale)
             replacements[F.linear] = self._linear
         self._replacements = replacements
 
@@ -149,28 +149,4 @@ def _is_valid_square_conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups
         and weight.shape[1] * groups == x.shape[1]
         and weight.shape[2] == weight.shape[3]
         and (bias is None or (bias.shape == weight.shape[:1] and bias.device == x.device))
-    )
-
-
-MAX_ATTENTION_TOKENS = 320  # attention weights are saved for the backward pass, and grow as its square
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    **options: Any,
-) -> Tensor:
-    """Replaces `F.scaled_dot_product_attention` by two matmuls, which in bf16 beat torch's tiled kernel."""
-    is_simple = attn_mask is None and not (dropout_p or is_causal or any(options.values()))
-    if is_simple and key.shape[-2] <= MAX_ATTENTION_TOKENS and autocast(query).dtype == torch.bfloat16:
-        scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-        return (scaled @ key.mT).softmax(-1) @ value
-    return F.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options
     )

@@ -5,7 +5,17 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from ...kernels.flops import OWN_CONVOLUTIONS, OWN_FORMULAS, OWN_MATMULS, Flops, Shapes, Values
+from ...kernels.flops import (
+    OWN_CONVOLUTIONS,
+    OWN_FORMULAS,
+    OWN_MATMULS,
+    Flops,
+    Shapes,
+    Values,
+    attention_backward_flops,
+    attention_flops,
+    conv_output_side,
+)
 from ...runs import compute_profile as kinds
 
 # The first match counts. These also match autograd functions, such as those of our own kernels.
@@ -56,10 +66,7 @@ def _convolution(shapes: Shapes, values: Values) -> float:
     if not values[6]:  # in a transposed one, the whole weight is applied to each pixel of the input instead
         # An argument with a single value applies to every side.
         settings = ((setting * len(sides))[: len(sides)] for setting in values[3:6])
-        sides = [
-            (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-            for side, kernel, stride, padding, dilation in zip(sides, weight[2:], *settings, strict=True)
-        ]
+        sides = [conv_output_side(*each) for each in zip(sides, weight[2:], *settings, strict=True)]
     return 2 * batch * math.prod(sides) * math.prod(weight)
 
 
@@ -68,10 +75,6 @@ def _convolution_backward(shapes: Shapes, values: Values) -> float:
     batch, _, *sides = inputs if values[7] else grad
     gradients: int = sum(values[10][:2])  # of the input and of the weight, each if it is needed
     return 2 * batch * math.prod(sides) * math.prod(weight) * gradients
-
-
-def _attention(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> float:
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
 _FUSED_ATTENTION = [
@@ -84,7 +87,9 @@ _FORMULAS: dict[str, Callable[[Shapes, Values], float]] = {
     **dict.fromkeys(("aten::addmm", "aten::baddbmm"), lambda shapes, _: _matmul(*shapes[1:3])),
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,
-    **dict.fromkeys(_FUSED_ATTENTION, lambda shapes, _: _attention(*shapes[:3])),
-    # Five matmuls for the forward pass's two, since the attention weights are computed again.
-    **{f"{name}_backward": lambda shapes, _: 2.5 * _attention(*shapes[1:4]) for name in _FUSED_ATTENTION},
+    **dict.fromkeys(_FUSED_ATTENTION, lambda shapes, _: attention_flops(*shapes[:3])),
+    **{
+        f"{name}_backward": lambda shapes, _: attention_backward_flops(*shapes[1:4])
+        for name in _FUSED_ATTENTION
+    },
 }
