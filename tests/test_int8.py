@@ -17,7 +17,7 @@ from torch import nn
 
 from abreast.config.errors import InputError, ReplicaError
 from abreast.config.plan import PlanOverrides
-from abreast.hardware.machine import this_machine
+from abreast.hardware.machine import compiler_command, this_machine
 from abreast.kernels import int8, jit
 from abreast.kernels.substitutes import usable_kernels
 from abreast.launcher.planning import plan_by_rule
@@ -37,6 +37,13 @@ MAX_ERROR = 0.02  # of one layer. A wrong channel, tap or scale gives 0.1 or mor
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["", "-mno-avx512f", "-mno-avx512vnni -mno-avxvnni", "-mno-avx512f -mno-avxvnni"])
+def any_instructions(request, monkeypatch):
+    """Builds the kernel with each width of vector, with VNNI and without, if this processor has them."""
+    monkeypatch.setenv("CXX", f"{' '.join(compiler_command())} {request.param}")
+    monkeypatch.setattr(int8, "library", functools.cache(jit.library.__wrapped__))
 
 
 def calibrated(layer, typical):
@@ -70,6 +77,7 @@ def error(layer, x, typical=None):
         (lambda: nn.Conv2d(64, 32, 4), (2, 64, 12, 12)),  # as many taps as Winograd's
     ],
 )
+@pytest.mark.usefixtures("any_instructions")
 def test_a_layer_is_close_to_fp32_though_its_channels_have_large_means(make, shape):
     layer = make()
     means = 9 * torch.randn(shape[1], 1, 1) if isinstance(layer, nn.Conv2d) else 9 * torch.randn(shape[-1])
@@ -81,6 +89,7 @@ def test_a_layer_is_close_to_fp32_though_its_channels_have_large_means(make, sha
     ("shape", "padding", "mean"),
     [((1, 64, 14, 14), 1, 9), ((3, 160, 11, 13), 1, 9), ((2, 96, 3, 41), 0, 9), ((5, 64, 1, 2), 2, 0)],
 )
+@pytest.mark.usefixtures("any_instructions")
 def test_winograd_is_close_to_fp32_at_any_size(shape, padding, mean):
     layer, means = nn.Conv2d(shape[1], 96, 3, padding=padding), mean * torch.randn(shape[1], 1, 1)
     typical = torch.randn(1, shape[1], 12, 12) + means
@@ -111,6 +120,7 @@ def test_a_profile_counts_the_products_that_are_computed(side, products):
 @needs_kernel
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("used", [1, 2, 7, 32, 64])
+@pytest.mark.usefixtures("any_instructions")
 def test_the_largest_sums_do_not_overflow(sign, used):
     """Inputs parallel to the weights reach the bound."""
     layer, pattern = nn.Linear(64, 32, bias=False), (torch.arange(64) < used).float()
@@ -121,6 +131,7 @@ def test_the_largest_sums_do_not_overflow(sign, used):
 
 
 @needs_kernel
+@pytest.mark.usefixtures("any_instructions")
 def test_an_outlier_costs_no_other_token_its_precision_and_nan_is_passed_on():
     layer, x = nn.Linear(128, 32), torch.randn(9, 128)
     with calibrated(layer, x):

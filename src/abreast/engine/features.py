@@ -24,7 +24,7 @@ from abreast.models.freeze import is_close
 from abreast.runs.ledger import PhaseTimer
 
 # Part of every key. Increase it whenever our own code changes the features by more than rounding.
-_VERSION = 2
+_VERSION = 3
 MAX_VARIANTS = 8  # of a model's code, with the same weights, whose features are kept apart
 
 

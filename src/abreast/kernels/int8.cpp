@@ -184,9 +184,13 @@ static Status convolve_by(const Layer layer, const float* x, const float* residu
                 for (Int panel = first_panel; panel < min(panels, first_panel + block); panel++) {
                     const Weights* weights = layer.weights + panel * taps * groups;
                     Sums totals[(IS_WINOGRAD ? POINTS : 1) * ROWS];
-                    if (rows == ROWS) multiply<ROWS, !IS_WINOGRAD>(windows, 0, weights, taps, groups, totals, ahead);
-                    else for (Int row = 0; row < rows; row++)
-                        multiply<1, !IS_WINOGRAD>(windows, row, weights, taps, groups, totals + row, ahead);
+                    for (Int row = 0; row < rows;) {  // a single row's sums would each wait for the last one
+                        constexpr Int FEW = ROWS / 3;
+                        const auto compute = rows == ROWS        ? multiply<ROWS, !IS_WINOGRAD>
+                                             : rows - row >= FEW ? multiply<FEW, !IS_WINOGRAD>
+                                                                 : multiply<1, !IS_WINOGRAD>;
+                        row += compute(windows, row, weights, taps, groups, totals + row, ahead);
+                    }
                     ahead.address += taps * groups * step;
 
                     const Writer writer(layer, panel * PANEL, residual, y, has_relu);
@@ -202,6 +206,7 @@ static Status convolve_by(const Layer layer, const float* x, const float* residu
 }
 
 extern "C" Int panel_width() { return PANEL; }
+extern "C" Int has_vnni() { return HAS_VNNI; }
 
 // `residual` may be null.
 extern "C" Status convolve(const float* x, const float* residual, float* y, Int has_relu, const Layer* layer) {

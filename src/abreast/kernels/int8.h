@@ -1,12 +1,19 @@
-// Quantizing inputs to 8 bits, and multiplying them with weights of 7 bits.
+// Quantizing inputs to 8 bits, and multiplying them with quantized weights.
 //
-// The usual int8 kernels for AVX2 widen every product to 32 bits, with a second multiplication that halves
-// their speed. Here 32 products are summed in 16 bits first. That cannot overflow: by Cauchy-Schwarz the sum is
-// at most the product of the two vectors' norms, and both are scaled to keep that below 2^15. See int8.py.
+// With VNNI, one instruction adds four products to a 32-bit sum. Without it, the usual int8 kernels widen every
+// product with a second multiplication that halves their speed. Here 32 products are summed in 16 bits first.
+// That cannot overflow: by Cauchy-Schwarz the sum is at most the product of the two vectors' norms, and both are
+// scaled to keep that below 2^15. See int8.py.
 #include "vectors.h"
 
 #if !defined(__AVX2__)
 #error "int8 needs an x86 processor with AVX2"
+#endif
+
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
+#define HAS_VNNI true
+#else
+#define HAS_VNNI false
 #endif
 
 constexpr Int STEPS = 16, GROUP = 4 * STEPS, HALF = GROUP / 2;  // a step multiplies four channels
@@ -26,9 +33,9 @@ struct Inputs {
 
 // The weights of one group of input channels, for a panel of output channels.
 struct Weights {
-    Words start[COLUMNS];  // of the 16-bit sums; it cancels the inputs' zero point
+    Words start[COLUMNS];  // of the sums; it cancels the inputs' zero point
     Words steps[STEPS][COLUMNS];
-    Words scales[COLUMNS];  // a whole number for each half
+    Words scales[COLUMNS];  // a float with VNNI, and otherwise a whole number for each half
 };
 
 INLINE Vec square_root(Vec values) {
@@ -71,7 +78,7 @@ static void quantize(const float* const* pixels, Int first, const float* means, 
         norms[0][pixel] = norm[0], norms[1][pixel] = norm[1], peaks[pixel] = larger(peak[0], peak[1]);
     }
     Vec one = reduce_each(norms[0], add), other = reduce_each(norms[1], add);
-    Vec by_norm = larger(one, other) * (1 / (max_norm * max_norm));
+    Vec by_norm = HAS_VNNI ? Vec{} : larger(one, other) * (1 / (max_norm * max_norm));
     Vec by_peak = reduce_each(peaks, larger) * (1 / (MAX_INPUT * MAX_INPUT));
     Vec scales = square_root(larger(by_norm, by_peak) + 1e-36f), inverses = 1 / scales;
     scales += 0 * (one + other);  // which passes a NaN on
@@ -89,6 +96,14 @@ static void quantize(const float* const* pixels, Int first, const float* means, 
 }
 
 // In assembly, because the compiler would reorder the additions and run out of registers.
+#if HAS_VNNI
+INLINE void multiply_add(Words& sums, Words inputs, Words weights) {
+    if constexpr (VECTOR_BYTES == 64) asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+    else asm("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+}
+
+INLINE Vec widen(Words sums, const Words& scales) { return __builtin_convertvector(sums, Vec) * (Vec)scales; }
+#else
 INLINE void multiply_add(Words& sums, Words inputs, Words weights) {
     Words products;
     asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(inputs), "v"(weights));
@@ -98,6 +113,7 @@ INLINE Vec widen(Words sums, const Words& scales) {
     asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "m"(scales));
     return __builtin_convertvector(sums, Vec);
 }
+#endif
 
 using Sums = Vec[COLUMNS];           // of one row of a tile
 using Window = const Inputs* [ROWS];  // the pixel that each row reads at one tap of the kernel
@@ -108,9 +124,9 @@ struct Ahead {
     Int step;
 };
 
-// Computes HEIGHT rows of a tile, from `first_row` on. If IS_SUMMED is false, each tap has its own totals.
+// Computes HEIGHT rows of a tile from `first_row` on, and returns HEIGHT. Unless IS_SUMMED, each tap has its totals.
 template <Int HEIGHT, bool IS_SUMMED>
-__attribute__((noinline)) static void multiply(
+__attribute__((noinline)) static Int multiply(
     const Window* windows, Int first_row, const Weights* weights, Int taps, Int groups, Sums* totals, Ahead ahead) {
     static const Sums zeros[HEIGHT] = {};
     const Sums* before = zeros;
@@ -137,4 +153,5 @@ __attribute__((noinline)) static void multiply(
         }
         if (!IS_SUMMED) before = zeros, totals += ROWS;
     }
+    return HEIGHT;
 }

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .flops import conv_output_side
 from .jit import custom_op, empty_channels_last, library, pair
 
-HALF = 32  # channels whose products are summed in 16 bits; two halves make a group
+HALF = 32  # channels whose products are summed in 16 bits without VNNI; two halves make a group
 ZERO_POINT = 128  # of the inputs, which are unsigned
-MAX_WEIGHT = 64  # so that two products with inputs of up to 255 fit in 16 bits
-INT16_MAX = 2**15 - 1
+INT8_MAX, INT16_MAX = 2**7 - 1, 2**15 - 1
+MAX_WEIGHT = 64  # without VNNI, so that two products with inputs of up to 255 fit in 16 bits
 # The most that the norm of a half may be before rounding, which can add to it.
 _ROUNDING = math.sqrt(HALF) / 2
 MAX_WEIGHT_NORM = 160
@@ -62,7 +63,8 @@ def pack(weight: Tensor, bias: Tensor | None, typical: Tensor, *, winograd: bool
     the error of ResNet-50's features by five.
     """
     outputs, channels = weight.shape[:2]
-    panel = library("int8", torch.float32, 0).panel_width()
+    kernel = library("int8", torch.float32, 0)
+    panel = kernel.panel_width()
     taps = weight.movedim(1, -1).reshape(outputs, -1, channels).contiguous()
     typical = typical.reshape(-1, channels)
     means = typical.mean(0)
@@ -73,18 +75,31 @@ def pack(weight: Tensor, bias: Tensor | None, typical: Tensor, *, winograd: bool
         to_points = taps.new_tensor(_TO_POINTS)
         taps = torch.kron(to_points, to_points) @ taps
     halves = F.pad(taps / factors, (0, -channels % (2 * HALF))).view(outputs, -1, 2, HALF)
+    units, scales, starts = (_round_for_32_bits if kernel.has_vnni() else _round_for_16_bits)(halves)
+    words = [  # each is outputs x groups x count, with four bytes in an element
+        starts.view(torch.int32),
+        halves.to(torch.int8).view(outputs, -1, 4, HALF // 2).mT.contiguous().view(torch.int32)[..., 0],
+        scales.view(torch.int32),
+    ]
+    panels = torch.cat(words, 2).view(outputs // panel, panel, -1).mT.contiguous()
+    return PackedLayer(means, factors, panels.view(len(panels), taps.shape[1], -1), units, bias)
+
+
+def _round_for_32_bits(halves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rounds weights in place, and returns the units, and each group's scale and the start of its sum."""
+    groups = halves.flatten(2)
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / INT8_MAX
+    starts = -ZERO_POINT * groups.div_(scales).round_().sum(2, keepdim=True)
+    return halves.new_ones(len(halves)), scales, starts.int()
+
+
+def _round_for_16_bits(halves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with a scale and a start for each half, whose norm is bounded."""
     steps = torch.maximum(halves.abs().amax(3) / MAX_WEIGHT, halves.norm(dim=3) / MAX_WEIGHT_NORM)
     units = steps.amax((1, 2), keepdim=True).clamp(min=1e-30) / INT16_MAX
     scales = (steps / units).ceil().clamp(1, INT16_MAX)
-    rounded = halves.div_((scales * units)[..., None]).round_()
-    starts = (-ZERO_POINT * rounded.sum(3)).int().short()  # the sums wrap around, and so may these
-    words = [  # each is outputs x groups x count, with four bytes in an element
-        starts.view(torch.int32),
-        rounded.to(torch.int8).view(outputs, -1, 4, HALF // 2).mT.contiguous().view(torch.int32)[..., 0],
-        scales.short().view(torch.int32),
-    ]
-    panels = torch.cat(words, 2).view(outputs // panel, panel, -1).mT.contiguous()
-    return PackedLayer(means, factors, panels.view(len(panels), taps.shape[1], -1), units.flatten(), bias)
+    starts = -ZERO_POINT * halves.div_((scales * units)[..., None]).round_().sum(3)
+    return units.flatten(), scales.short(), starts.int().short()  # the sums wrap around, and so may these
 
 
 def _with_floor(values: Tensor, floor: float) -> Tensor:
@@ -135,9 +150,7 @@ class Int8Call:
 def _output_shape(shape: torch.Size, channels: int, geometry: list[int] | None) -> tuple[int, ...]:
     if not geometry:
         return *shape[:-1], channels
-    kernel, stride, padding, dilation = geometry
-    sides = ((side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for side in shape[2:])
-    return shape[0], channels, *sides
+    return shape[0], channels, *(conv_output_side(side, *geometry) for side in shape[2:])
 
 
 def _empty_tokens(x: Tensor, *layer: Tensor) -> Tensor:
