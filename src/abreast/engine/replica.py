@@ -1,13 +1,12 @@
 """A replica's process: `python -m abreast.engine.replica LOCAL_RANK`. The launcher is on stdin and stdout."""
 
-import gc
 import sys
 import warnings
 
 from abreast.config.errors import InputError, RunError
 from abreast.engine.messages import Response
 from abreast.hardware.child import ParentConnection
-from abreast.hardware.process import keep_freed_memory
+from abreast.hardware.process import keep_freed_memory, long_lived_objects
 
 
 def main() -> None:
@@ -15,12 +14,10 @@ def main() -> None:
     launcher = ParentConnection()
     warnings.filterwarnings("ignore", module="PIL")  # a corrupt image is reported with its path instead
     keep_freed_memory(2**28)  # until a plan sets the amount, so that trials run as training will
-    gc.disable()  # importing torch makes a million objects that will never be garbage
     # This takes seconds, so it comes after connecting, which ends this process if the launcher dies.
-    from abreast.engine.server import ReplicaServer
+    with long_lived_objects():
+        from abreast.engine.server import ReplicaServer
 
-    gc.freeze()
-    gc.enable()
     server = ReplicaServer(local_rank, launcher.send)
     while True:
         request = launcher.requests.get()

@@ -33,6 +33,7 @@ from abreast.engine.worker_loader import WorkerLoader
 from abreast.hardware.limits import describe_system_error
 from abreast.hardware.machine import Gpu
 from abreast.hardware.peak import measure_peaks
+from abreast.hardware.process import long_lived_objects
 from abreast.models.weights import TensorStream, load_weights, save_model
 from abreast.runs.events import EventSink
 from abreast.runs.logs import TensorBoardLog
@@ -76,7 +77,10 @@ class ReplicaServer:
             case messages.MeasureCore():
                 return measure_peaks(torch.device("cpu"), ["float32"])["float32"]
             case messages.DescribeModel(spec, settings, dataset):
-                return model_adapter(spec.task, spec.name).inspect(spec, settings, dataset)
+                with long_lived_objects():  # this imports the model's library
+                    facts = model_adapter(spec.task, spec.name).inspect(spec, settings, dataset)
+                    gc.collect()  # the model itself must not stay
+                return facts
             case messages.DrawContactSheet(recipe, dataset):
                 return contact_sheet(Loader(dataset, recipe, None, lambda _: None), recipe)
             case messages.Export():

@@ -5,11 +5,12 @@ Each function does nothing on a system that lacks the feature.
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .gpu_status import ProcessUsage
@@ -22,6 +23,17 @@ def set_affinity(cpus: Sequence[int]) -> None:
         for thread in os.listdir("/proc/self/task"):  # affinity belongs to a thread, not to its process
             with contextlib.suppress(OSError):  # it has ended, or a scheduler has confined it to other CPUs
                 os.sched_setaffinity(int(thread), cpus)
+
+
+@contextlib.contextmanager
+def long_lived_objects() -> Iterator[None]:
+    """For importing libraries. Their million objects never become garbage, so the collector skips them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory(max_bytes: int) -> None:
