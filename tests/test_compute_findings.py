@@ -297,6 +297,15 @@ def test_a_speed_says_so_if_all_features_came_from_an_earlier_run():
     assert "5,000 images/s on cached features (no image went through the backbone)" in text_of(diagnosis)
 
 
+def test_a_run_on_kept_features_is_told_what_its_loading_and_its_percentages_are():
+    times = {"images": 0, "slices": 2, "input": 6, "augment": 5, "cpu": 5, "startup": 30}
+    text = text_of(diagnosed(times=times, freeze="backbone", views=2))
+    assert "augmentation, at 2.5 ms per image" in text  # of the 2,000 views, and not of the steps' 10,000
+    assert "each view is loaded once" in text
+    assert "Shares and gains below are of the 8 s between start-up and the last save" in text
+    assert "Shares and gains" not in text_of(diagnosed(times=times | {"images": 10_000, "startup": 1}))
+
+
 def test_the_progress_of_steps_on_cached_features_says_so():
     recent, summaries = _RecentProgress(), []
     for stage in ("features", "training"):

@@ -44,7 +44,10 @@ def slow_loading(run: RunMeasurements) -> Iterator[ScoredFinding]:
     is_dataset, has_transform = run.recipe.trains_on_dataset, bool(run.recipe.augment.transform)
     reading = _Stage("your Dataset" if is_dataset else "reading files", times.read, times.reads)
     decoding = _Stage("decoding", times.decode, times.decodes)
-    augmenting = _Stage("your transform" if has_transform else "augmentation", times.augment, times.images)
+    loaded = times.images
+    if run.reused_all_features:
+        loaded = min(loaded, run.recipe.augment.views * run.train_images / len(run.rank_times))
+    augmenting = _Stage("your transform" if has_transform else "augmentation", times.augment, loaded)
     stages = (reading, decoding, augmenting) if run.recipe.has_images else (reading,)
     slowest = max(stages, key=lambda stage: stage.seconds)
 
@@ -79,6 +82,8 @@ def slow_loading(run: RunMeasurements) -> Iterator[ScoredFinding]:
     elif slowest is decoding and plan.cache and not (misses or plan.gpu_decode):
         cached = gain(_scaled_loading(times, reads=1.0, decodes=0.0), plan.loader_threads)
         finding = Finding("input", text, "Run it again: the decoded images are in the cache now.", cached)
+    elif run.reused_all_features:
+        finding = Finding("input", text, "Use more cores: each view is loaded once, to look up its features.")
     else:
         finding = Finding("input", text, "Use more cores, or a cheaper --augment or --interpolation.")
     yield ScoredFinding(times.input, finding)

@@ -64,6 +64,11 @@ def _remedy_text(finding: Finding) -> str:
 
 def _explanation_lines(diagnosis: Diagnosis | ScriptDiagnosis) -> Iterator[str]:
     """Yields all that follows the ledger for both a run and a script, with a blank line before each part."""
+    run = diagnosis.run
+    has_percentages = diagnosis.findings or diagnosis.smaller_losses
+    if has_percentages and run.seconds < (1 - MIN_SHARE) * sum(run.mean.ledger.values()):
+        yield ""
+        yield f"Shares and gains below are of the {duration(run.seconds)} between start-up and the last save."
     if diagnosis.findings:
         yield ""
         yield from finding_lines(diagnosis.findings)
@@ -71,7 +76,7 @@ def _explanation_lines(diagnosis: Diagnosis | ScriptDiagnosis) -> Iterator[str]:
         yield from ("", "Smaller losses:")
         yield from finding_lines(diagnosis.smaller_losses, numbered=False)
     yield ""
-    yield from parts_lines(diagnosis.run)
+    yield from parts_lines(run)
     if diagnosis.compute_remedies:
         yield from ("", "To compute faster:")
     for remedy in diagnosis.compute_remedies:
