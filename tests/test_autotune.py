@@ -103,6 +103,18 @@ def test_one_disturbed_step_does_not_reject_a_likely_option():
     assert names == {"a"}
 
 
+@pytest.mark.parametrize("loser", ["kernels", "layout"])
+def test_a_likely_option_that_gains_only_with_fewer_threads_is_kept(loser):
+    options = [option("kernels", is_likely=True, needs="layout"), option("layout", is_likely=True)]
+    found = search.Search([*options, option("threads")], {})
+    decisions = found.steps()
+    names = decisions.send(None)
+    for _ in range(40):
+        gains = [0.7 if name == loser and "threads" not in names else 1.3 for name in names]
+        names = decisions.send(StepTimes(2 / math.prod(gains)))
+    assert found.gains == pytest.approx(dict.fromkeys(names, 1.3) | {search.ALL_TOGETHER: 1.3**3})
+
+
 def test_a_costly_option_waits_until_it_is_due():
     asked = iter(range(1000))
     found, history = searched([option("a", is_due=lambda: next(asked) > 20)], {"a": 1.5})

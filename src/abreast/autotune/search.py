@@ -93,6 +93,10 @@ class Search:
                 yield from self._try(option)
             elif option.is_likely:
                 self.gains[option.name] = 1.0
+        # A likely option may have lost to other programs, or to threads that were too many at the time.
+        for option in reversed(options):  # an option comes before the one that it needs
+            if option.is_likely and option.alternates and option.name in self.measured - self._chosen:
+                yield from self._try(option)
         if not is_first and self.chosen.isdisjoint(option.name for option in options):
             return
         final = yield from self._turn(self.chosen, FINAL_TURNS)
