@@ -6,7 +6,9 @@ The scripts validate after each epoch, and stop at the last threshold.
 
 import argparse
 import json
+import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -35,9 +37,9 @@ SCRIPTS = {
 
 
 def measure(name, folder, command, environment):
-    """Prints a command's results. Returns its seconds to the last threshold, or None if it stays below."""
-    (folder := folder / name).mkdir()
-    environment = os.environ | environment | {"HF_HUB_OFFLINE": "1"}
+    """Prints a command's results. Returns its seconds to the last threshold, or inf if it stays below."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    environment = os.environ | environment | {"HF_HUB_OFFLINE": "1", "ABREAST_CACHE": str(folder / "cache")}
     started = time.time()
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     seconds = time.time() - started
@@ -52,7 +54,7 @@ def measure(name, folder, command, environment):
     *_, last = scores.values()
     texts += [f"at best {max(scores.values()):.1%}", f"ends at {last:.1%} after {seconds:.0f} s"]
     print(f"  {name}: {'; '.join(texts)}", flush=True)
-    return reached
+    return reached or math.inf
 
 
 def main():
@@ -60,8 +62,9 @@ def main():
     parser.add_argument("programs", nargs="*", default=["abreast", *SCRIPTS], help="(default: %(default)s)")
     parser.add_argument("--processes", type=int, default=commands.WORLD_SIZE, help="of each script")
     parser.add_argument("--images", type=int, help="of each class in each split (default: all)")
+    parser.add_argument("--laps", type=int, default=3, help="rounds, in which the programs take turns")
     args = parser.parse_args()
-    seconds = {}
+    seconds = {name: [] for name in args.programs}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         data = split_flowers(folder, args.images)
@@ -70,20 +73,19 @@ def main():
         shared = [*data, f"--target={THRESHOLDS[-1]}"] + ["--bf16"] * bool(
             commands.GPUS or this_machine().bf16
         )
-        for name in args.programs:
-            if name == "abreast":
-                command = [sys.executable, "-m", "abreast", "train", *data, "--run=run"]
-                setup = command, {"ABREAST_CACHE": str(folder / "cache")}
-            else:
-                way, *flags = SCRIPTS[name]
-                work = [way, *shared, *flags]
-                setup = commands.script_command("stock_accuracy.py", work, args.processes, commands.MALLOC)
-            seconds[name] = measure(name, folder, *setup)
-    if "abreast" not in seconds:
+        setups = {"abreast": ([sys.executable, "-m", "abreast", "train", *data, "--run=run"], {})}
+        for name, (way, *flags) in SCRIPTS.items():
+            work = [way, *shared, *flags]
+            setups[name] = commands.script_command("stock_accuracy.py", work, args.processes, commands.MALLOC)
+        for lap in range(args.laps):
+            for name in args.programs[:: -1 if lap % 2 else 1]:
+                seconds[name].append(measure(name, folder, *setups[name]))
+    medians = {name: statistics.median(each) for name, each in seconds.items()}
+    if "abreast" not in medians:
         return 0
-    if not (ours := seconds.pop("abreast")):
+    if (ours := medians.pop("abreast")) == math.inf:
         return 1
-    ratios = {name: each / ours for name, each in seconds.items() if each}
+    ratios = {name: each / ours for name, each in medians.items() if each < math.inf}
     passed = [check_target(f"{name} takes {x:.2f} times that", x, at_least=1) for name, x in ratios.items()]
     return 0 if all(passed) else 1
 
