@@ -163,6 +163,12 @@ def test_freezing_counts_on_int8_only_where_the_planner_would_try_it():
     assert gain_of_freezing(times={"slices": 4000}) == pytest.approx(4000 / 161)  # at 10% of the peak
 
 
+def test_another_precision_is_not_suggested_where_it_would_turn_int8_off():
+    profile = {"peaks": {"float32": 100e9, "bfloat16": 200e9}}
+    assert "--precision bf16" in gains(diagnosed(profile))
+    assert "--precision bf16" not in gains(diagnosed(profile, {"int8": True}))
+
+
 def script_remedies(profile, **changes):
     profile = dataclasses.replace(PROFILE, images=0, steps=1, **profile)
     first = process({"slices": 1, "other": 0}, compute_profile=profile, **ON_CPU, **changes)

@@ -18,12 +18,13 @@ from torch import nn
 from abreast.config.errors import InputError, ReplicaError
 from abreast.config.plan import PlanOverrides
 from abreast.hardware.machine import compiler_command, this_machine
-from abreast.kernels import int8, jit
+from abreast.kernels import int8, jit, matmul
 from abreast.kernels.substitutes import usable_kernels
 from abreast.launcher.planning import plan_by_rule
 from abreast.launcher.setting_notes import plan_notes
 from abreast.models.freeze import Backbone, split_off_backbone
 from abreast.models.profiling.operators import flops_of
+from abreast.models.profiling.profiler import ComputeProfiler
 from abreast.models.quantize import Int8Backbone, calibration_images, fused_recording, int8_error, int8_layers
 from abreast.planner.numerics import MAX_INT8_ERROR
 from abreast.planner.tuner import Tuner, baseline_plan
@@ -115,6 +116,55 @@ def test_a_profile_counts_the_products_that_are_computed(side, products):
     (event,) = (each for each in profile.function_events if each.name == "abreast::int8_conv")
     flops = flops_of(event.name, event.input_shapes, event.concrete_inputs)
     assert flops == (2 * 64 * 32 * products, 2 * 64 * 32 * 9 * side**2)
+
+
+@needs_kernel
+def test_a_profile_of_int8_layers_has_the_peak_of_int8():
+    layer, x = nn.Linear(64, 32), torch.randn(9, 64)
+    profiler = ComputeProfiler(torch.device("cpu"), by_layer=False)
+    with calibrated(layer, x), profiler.recording():
+        layer(x)
+    profile = profiler.result(["bfloat16"])
+    assert (profile.precision, list(profile.peaks)) == ("int8", ["int8"])
+
+
+@pytest.fixture
+def bf16_attention(monkeypatch):
+    if not jit.library("int8", torch.float32, 0).has_bf16():
+        pytest.skip("needs AVX-512 with bf16")
+    monkeypatch.setattr(matmul, "SUITS_PROCESSOR", True)
+
+
+@needs_kernel
+@pytest.mark.usefixtures("bf16_attention")
+@pytest.mark.parametrize(("queries", "keys", "features"), [(257, 257, 64), (64, 100, 48), (601, 65, 16)])
+def test_attention_rounds_only_its_operands_to_bf16(queries, keys, features):
+    query = torch.randn(2, queries, 3, features).transpose(1, 2)
+    key, value = torch.randn(2, keys, 2, 3, features).permute(2, 0, 3, 1, 4)
+    key[1, 2, 7, 0] = torch.nan
+    with int8.Int8Layers():
+        found = F.scaled_dot_product_attention(query, key, value, scale=0.3).flatten(0, 1)
+    weights = (query.bfloat16().float() @ key.bfloat16().float().mT * 0.3).softmax(-1)
+    expected = (weights.bfloat16().float() @ value.bfloat16().float()).flatten(0, 1)[:-1]
+    assert found[-1].isnan().all()
+    assert 1e-5 < (found[:-1] - expected).norm() / expected.norm() < 2e-3  # in fp32 it differs by over 3e-3
+
+
+@needs_kernel
+@pytest.mark.usefixtures("bf16_attention")
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (torch.randn(1, 2, 70, 16, requires_grad=True), {}),
+        (torch.randn(1, 2, 70, 24), {}),
+        (torch.randn(1, 2, 70, 16).double(), {}),
+        (torch.randn(1, 2, 70, 16), {"is_causal": True}),
+    ],
+)
+def test_other_attention_goes_to_torch(heads, options):
+    with int8.Int8Layers():
+        found = F.scaled_dot_product_attention(heads, heads, heads, **options)
+    assert found.equal(F.scaled_dot_product_attention(heads, heads, heads, **options))
 
 
 @needs_kernel

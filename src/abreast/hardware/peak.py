@@ -16,7 +16,7 @@ LONG_CALL_SECONDS = 1e-3  # a call that takes this long is large enough to keep 
 REPEATS = 3
 QUEUED_CALLS = 8  # on a GPU, so that the wait for it is a small part of the time
 
-_Kernel = tuple[Callable[[], object], int]  # a call, and its FLOPs
+Kernel = tuple[Callable[[], object], int]  # a call, and its FLOPs
 
 
 def measure_peaks(device: torch.device, dtypes: Iterable[str]) -> dict[str, float]:
@@ -30,28 +30,29 @@ def measure_peaks(device: torch.device, dtypes: Iterable[str]) -> dict[str, floa
             ones = functools.partial(torch.ones, dtype=getattr(torch, dtype), device=device)
             with contextlib.suppress(RuntimeError):
                 # Each has its own library, and which of them is faster depends on the processor.
-                peaks[dtype] = max(_best_rate(kernel, ones, device) for kernel in (_matmul, _convolution))
+                peaks[dtype] = max(
+                    best_rate(functools.partial(kernel, ones), device) for kernel in (_matmul, _convolution)
+                )
     return peaks
 
 
-def _matmul(size: int, ones: Callable[..., torch.Tensor]) -> _Kernel:
+def _matmul(ones: Callable[..., torch.Tensor], size: int) -> Kernel:
     matrix = ones(size, size)
     return lambda: matrix @ matrix, 2 * size**3
 
 
-def _convolution(size: int, ones: Callable[..., torch.Tensor]) -> _Kernel:
+def _convolution(ones: Callable[..., torch.Tensor], size: int) -> Kernel:
     channels, images, side = size // 4, max(2, size // 256), 16
     x = ones(images, side, side, channels).permute(0, 3, 1, 2)
     weight = ones(channels, 3, 3, channels).permute(0, 3, 1, 2)
     return lambda: F.conv2d(x, weight, padding=1), 2 * images * side**2 * weight.numel()
 
 
-def _best_rate(
-    kernel: Callable[..., _Kernel], ones: Callable[..., torch.Tensor], device: torch.device
-) -> float:
+def best_rate(kernel_of_size: Callable[[int], Kernel], device: torch.device) -> float:
+    """Returns the highest FLOP/s over growing sizes."""
     best = 0.0
     for size in SIZES:
-        call, flops = kernel(size, ones)
+        call, flops = kernel_of_size(size)
         seconds = min(_seconds(call, device) for _ in range(REPEATS))
         best = max(best, flops / seconds)
         if seconds >= LONG_CALL_SECONDS:

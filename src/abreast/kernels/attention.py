@@ -1,6 +1,8 @@
-"""Attention over an image's few hundred tokens: by our matmul in fp32, and by two of torch's in bf16."""
+"""Attention over an image's few hundred tokens: by our matmul, or under autocast by two of torch's."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,6 +42,21 @@ def supports_attention(
     )
 
 
+def between_int8_layers(
+    query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None:
+    """Returns a function that multiplies in bf16 and its arguments, or None if the call does not suit it."""
+    tensors = query, key, value
+    if (
+        supports_attention(math.inf, *tensors, *args, **options)  # at any size, as batches must not matter
+        and query.dtype == torch.float32
+        and query.shape[3] % MIN_CHANNELS == 0
+        and not any(each.requires_grad for each in tensors)
+    ):
+        return functools.partial(_attention_bf16, scale=_plain_scale(query, *args, **options)), tensors
+    return None
+
+
 def _plain_scale(
     query: Tensor,
     attn_mask: Tensor | None = None,
@@ -77,11 +94,11 @@ class Attention(torch.autograd.Function):
         return grad_scores @ key, grad_scores.mT @ query, weights.mT @ grad, None
 
 
-def _call(function: str, scale: float, *tensors: Tensor) -> None:
+def _call(source: str, function: str, scale: float, *tensors: Tensor) -> None:
     heads = [[each.data_ptr(), *each.shape[1:], *each.stride()[:3]] for each in tensors]  # the C++ `Heads`
     query = tensors[0]
     arguments = query.new_tensor(scale), query.new_tensor(heads, dtype=torch.int64)
-    call("attention", function, 0, *arguments, math.prod(query.shape[:2]))
+    call(source, function, 0, *arguments, math.prod(query.shape[:2]))
 
 
 def _empty_output(query: Tensor, *_: object) -> Tensor:
@@ -92,7 +109,14 @@ def _empty_output(query: Tensor, *_: object) -> Tensor:
 @custom_op(_empty_output)
 def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     output = _empty_output(query)
-    _call("attend", scale, query, key, value, output)
+    _call("attention", "attend", scale, query, key, value, output)
+    return output
+
+
+@custom_op(_empty_output)
+def _attention_bf16(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    output = _empty_output(query)
+    _call("attention_bf16", "attend", scale, query, key, value, output)
     return output
 
 
@@ -106,5 +130,5 @@ def _attention_backward(
 ) -> list[Tensor]:
     gradients = _empty_gradients(grad, query, key, value)
     grad = grad if grad.stride(3) == 1 else grad.contiguous()
-    _call("attend_backward", scale, query, key, value, grad, *gradients)
+    _call("attention", "attend_backward", scale, query, key, value, grad, *gradients)
     return gradients

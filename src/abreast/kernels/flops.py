@@ -94,6 +94,7 @@ OWN_FORMULAS: dict[str, Callable[[Shapes, Values], Flops]] = {
     "abreast::pointwise_conv": _matmul,
     "abreast::dense_conv_weight_grad": _dense_conv_weight_grad,
     "abreast::attention": _attention,
+    "abreast::attention_bf16": _attention,
     "abreast::attention_backward": _attention_backward,
     "abreast::int8_conv": _int8_conv,
     "abreast::int8_linear": _int8_linear,

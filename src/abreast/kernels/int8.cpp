@@ -207,6 +207,7 @@ static Status convolve_by(const Layer layer, const float* x, const float* residu
 
 extern "C" Int panel_width() { return PANEL; }
 extern "C" Int has_vnni() { return HAS_VNNI; }
+extern "C" Int has_bf16() { return HAS_BF16; }
 
 // `residual` may be null.
 extern "C" Status convolve(const float* x, const float* residual, float* y, Int has_relu, const Layer* layer) {

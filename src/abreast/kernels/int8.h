@@ -16,6 +16,12 @@
 #define HAS_VNNI false
 #endif
 
+#ifdef __AVX512BF16__  // for the attention between the layers
+#define HAS_BF16 true
+#else
+#define HAS_BF16 false
+#endif
+
 constexpr Int STEPS = 16, GROUP = 4 * STEPS, HALF = GROUP / 2;  // a step multiplies four channels
 constexpr float MAX_INPUT = 127, ZERO_POINT = 128;
 constexpr Int ROWS = VECTOR_BYTES == 64 ? 12 : 6, COLUMNS = 2;  // of a tile, whose sums fill the registers

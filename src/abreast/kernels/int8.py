@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..hardware.peak import Kernel, best_rate
+from .attention import between_int8_layers
 from .flops import conv_output_side
 from .jit import custom_op, empty_channels_last, library, pair
 
@@ -147,6 +149,17 @@ class Int8Call:
         return y
 
 
+def measure_peak() -> float:
+    """Returns the kernel's operations a second on a large linear layer. torch's own int8 is no guide."""
+
+    def linear(size: int) -> Kernel:
+        matrix = torch.ones(size, size)
+        layer = Int8Call(pack(matrix, None, matrix, winograd=False), matrix.shape)
+        return lambda: layer(matrix), 2 * size**3
+
+    return best_rate(linear, torch.device("cpu"))
+
+
 def _output_shape(shape: torch.Size, channels: int, geometry: list[int] | None) -> tuple[int, ...]:
     if not geometry:
         return *shape[:-1], channels
@@ -182,6 +195,7 @@ def _int8_conv(
     return Int8Call(PackedLayer(means, factors, panels, units, bias), x.shape, geometry)(x)
 
 
+_Substitute = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
 _Match = tuple[Tensor, PackedLayer, list[int] | None]  # a call's input, layer and geometry
 
 
@@ -212,16 +226,21 @@ class Int8Layers(TorchFunctionMode):
     def has_weight(self, weight: Tensor) -> bool:
         return weight in self._layers
 
-    def substitute(self, func: Any, args: Any, kwargs: Any) -> tuple[Int8Call, Tensor] | None:
-        """Returns what takes the place of a call to torch, and its input, or None if nothing does."""
-        if not (match := self._match(func, args, kwargs)):
-            return None
-        x, layer, geometry = match
-        return Int8Call(layer, x.shape, geometry), x
+    def substitute(self, func: Any, args: Any, kwargs: Any) -> _Substitute | None:
+        """Returns what takes the place of a call to torch, and its inputs, or None if nothing does."""
+        if match := self._match(func, args, kwargs):
+            x, layer, geometry = match
+            return Int8Call(layer, x.shape, geometry), (x,)
+        if func is F.scaled_dot_product_attention and library("int8", torch.float32, 0).has_bf16():
+            with torch.DisableTorchFunction():
+                return between_int8_layers(*args, **kwargs)
+        return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (match := self._match(func, args, kwargs or {})):
-            return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if not (match := self._match(func, args, kwargs)):
+            substitute = self.substitute(func, args, kwargs)
+            return substitute[0](*substitute[1]) if substitute else func(*args, **kwargs)
         x, layer, geometry = match
         with torch.DisableTorchFunction():  # as operators, so that a profile shows them
             return _int8_conv(x.float(), *layer, geometry) if geometry else _int8_linear(x.float(), *layer)

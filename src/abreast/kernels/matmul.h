@@ -8,6 +8,18 @@ constexpr Int STRIP = 8 * ROWS;                                       // rows th
 constexpr Int LINE = 64 / sizeof(Real);                               // of the cache
 constexpr Real ZEROS[PANEL] = {};
 
+#ifdef BF16_PAIRS  // each element of the operands is a word with two bf16 numbers, and both products are summed
+constexpr Int PER_WORD = 2;
+
+INLINE void multiply_add(Vec& sums, Real word, Vec words) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(word - Vec{}), "v"(words));  // subtracting zero only broadcasts
+}
+#else
+constexpr Int PER_WORD = 1;
+
+INLINE void multiply_add(Vec& sums, Real number, Vec numbers) { sums += number * numbers; }
+#endif
+
 struct Matrix {
     const Real* data;
     Int rows, columns, row_stride, column_stride;
@@ -51,7 +63,7 @@ INLINE void multiply_tile(const Real* left, Int row_stride, Int depth, const Vec
     Vec sums[2 * ROWS] = {};
     _Pragma("GCC unroll 4") for (Int k = 0; k < depth; k++)
         _Pragma("GCC unroll 24") for (Int i = 0; i < 2 * ROWS; i++)
-            sums[i] += left[i / 2 * row_stride + k * STEP] * panel[2 * k + i % 2];
+            multiply_add(sums[i], left[i / 2 * row_stride + k * STEP], panel[2 * k + i % 2]);
     _Pragma("GCC unroll 24") for (Int i = 0; i < 2 * ROWS; i++)
         store(to + i / 2 * stride + i % 2 * LANES,
               start ? sums[i] + load(start + i / 2 * start_stride + i % 2 * LANES) : sums[i]);

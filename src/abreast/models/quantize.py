@@ -171,7 +171,8 @@ def int8_error(model: nn.Module, image: ImageConfig, images: Tensor) -> float:
         )
         for module in watched:
             stack.enter_context(module.register_forward_hook(keep))
-        model(images)
+        with torch.DisableTorchFunction():  # none of our kernels is in the reference
+            model(images)
         if not outputs:
             return 0.0
         expected = outputs.pop()

@@ -19,8 +19,8 @@ from abreast.models.nested import Ref, refs_in, resolve_refs, tensors_in
 
 _COMPARABLE = bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device
 
-# Given a function, its args and its kwargs, this may return another function to call, and its one argument.
-Substitute = Callable[[Any, Any, Any], tuple[Callable[[Tensor], Tensor], Tensor] | None]
+# Given a function, its args and its kwargs, this may return another function to call, and its arguments.
+Substitute = Callable[[Any, Any, Any], tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None]
 
 
 class Call(NamedTuple):
@@ -110,7 +110,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if substitute := self._substitute(func, args, kwargs):
-            func, args, kwargs = substitute[0], substitute[1:], {}
+            func, args, kwargs = *substitute, {}
         arguments = self.with_refs((args, kwargs))
         result = func(*args, **kwargs)
         results = (self.new_ref(each) if isinstance(each, Tensor) else each for each in _flatten(result))

@@ -22,7 +22,7 @@ from abreast.planner.loader_workers import can_use_workers
 from abreast.tasks.table import task_spec
 
 MIN_PRECISION_GAIN = 1.1  # a lower precision rounds more, so it must gain more than other options
-MIN_INT8_GAIN, LIKELY_INT8_GAIN = 1.2, 1.5
+LIKELY_INT8_GAIN = 1.5
 INT8_SET_UP_SECONDS = 3.0  # to build the kernel, quantize the weights and check the result
 
 _CHANGING_SHAPES = "the shapes within a step change with the data"
@@ -269,7 +269,7 @@ def _try_int8(option: SpeedOption, plan: Plan, context: Context) -> Proposals:
     yield Candidate(
         option.name,
         option.set_in(plan, True),
-        MIN_INT8_GAIN,
+        MIN_PRECISION_GAIN,
         extra_seconds=INT8_SET_UP_SECONDS,
         likely_gain=LIKELY_INT8_GAIN,
         must_repay_trial=True,

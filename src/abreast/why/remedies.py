@@ -77,7 +77,7 @@ def _fewer_launches(run: RunMeasurements) -> Iterator[Finding]:
 def _faster_plans(run: RunMeasurements) -> Iterator[Finding]:
     compute, plan = run.compute, run.plan
     assert compute.profile
-    dtype = savings.faster_dtype(compute)
+    dtype = "" if plan.int8 else savings.faster_dtype(compute)  # --precision would turn int8 off
     for precision in (name for name in DTYPES if DTYPES[name] == dtype and _is_untried(run, name)):
         saving = savings.other_precision(compute, dtype)
         yield _finding(run, saving, {"precision": precision}, f"compute in {dtype}")

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...hardware.peak import measure_peaks
+from ...kernels import int8
 from ...kernels.torch_internals import RecordFunction, stop_recording_operators
 from ...runs.compute_profile import ComputeProfile
 from .operators import flops_of, has_flops
@@ -89,7 +90,10 @@ class ComputeProfiler:
         profile = summarise(self._events(), on_gpu=self._device.type == "cuda")
         if not profile.seconds:
             return None
-        peaks = measure_peaks(self._device, [profile.precision, *other_dtypes])
+        if profile.precision == "int8":
+            peaks = {"int8": int8.measure_peak()}
+        else:
+            peaks = measure_peaks(self._device, [profile.precision, *other_dtypes])
         return dataclasses.replace(
             profile, peaks=peaks, architecture=self._architecture, image_side=self._image_side
         )
@@ -141,7 +145,8 @@ class ComputeProfiler:
                 operator = Operator(start, end, thread, name, event.sequence_nr(), seconds)
                 if has_flops(name):
                     flops = flops_of(name, event.shapes(), event.concrete_inputs())
-                    operator = operator._replace(flops=flops, dtype=_DTYPES.get(event.dtypes()[0], "float32"))
+                    dtype = "int8" if "::int8_" in name else _DTYPES.get(event.dtypes()[0], "float32")
+                    operator = operator._replace(flops=flops, dtype=dtype)
                 if name == "aten::convolution" and not self._image_side:
                     self._image_side = min(event.shapes()[0][2:], default=0)
                 yield operator
