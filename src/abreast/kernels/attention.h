@@ -45,9 +45,6 @@ INLINE Vec combine_lanes(Vec values, Combine combine) {
     }
 }
 
-constexpr auto add = [](Vec a, Vec b) { return a + b; };
-constexpr auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
-
 // One head's queries x keys, with each row padded to whole vectors.
 struct Scores {
     Vec* data;

@@ -2,22 +2,6 @@
 #define BF16_PAIRS
 #include "attention.h"
 
-typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES)));
-
-// The numbers of `first`, and then those of `second`. In assembly, since immintrin.h doubles the build's time.
-INLINE Vec in_order(Vec first, Vec second) {
-    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
-    return first;
-}
-
-INLINE Vec interleaved(Vec first, Vec second) {
-    constexpr Halves order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                              8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    Vec words = in_order(first, second);
-    asm("vpermw %0, %1, %0" : "+v"(words) : "v"(order));
-    return words;
-}
-
 // Pairs each row's neighbouring numbers. The rows are padded to whole vectors, and `to` may be `from` itself.
 static Matrix pair_columns(const Matrix from, Vec* to) {
     const Int vectors = ceil_div(from.columns, LANES), stride = ceil_div(vectors, 2);

@@ -68,8 +68,6 @@ INLINE Vec reduce_each(const Vec* vectors, Combine combine) {
 static void quantize(const float* const* pixels, Int first, const float* means, const float* factors, Int halves,
                      float max_norm, Inputs* groups, Int stride) {
     constexpr Int PER_HALF = HALF / LANES, PER_BYTE = STEPS / LANES;
-    auto add = [](Vec a, Vec b) { return a + b; };
-    auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
     Vec values[LANES][2 * PER_HALF], norms[2][LANES], peaks[LANES];  // the last two are squared
     for (Int pixel = 0; pixel < LANES; pixel++) {
         Vec norm[2] = {}, peak[2] = {};

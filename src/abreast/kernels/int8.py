@@ -231,15 +231,12 @@ class Int8Layers(TorchFunctionMode):
         if match := self._match(func, args, kwargs):
             x, layer, geometry = match
             return Int8Call(layer, x.shape, geometry), (x,)
-        if func is F.scaled_dot_product_attention and library("int8", torch.float32, 0).has_bf16():
-            with torch.DisableTorchFunction():
-                return between_int8_layers(*args, **kwargs)
-        return None
+        return _attention_substitute(func, args, kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not (match := self._match(func, args, kwargs)):
-            substitute = self.substitute(func, args, kwargs)
+            substitute = _attention_substitute(func, args, kwargs)
             return substitute[0](*substitute[1]) if substitute else func(*args, **kwargs)
         x, layer, geometry = match
         with torch.DisableTorchFunction():  # as operators, so that a profile shows them
@@ -291,6 +288,13 @@ class Int8Layers(TorchFunctionMode):
             self._layers[weight] = bias, pack(weight, bias, x.movedim(axis, -1).float(), winograd=winograd)
         packed_bias, layer = self._layers.get(weight, (None, None))
         return layer if bias is packed_bias else None
+
+
+def _attention_substitute(func: Any, args: Any, kwargs: Any) -> _Substitute | None:
+    if func is F.scaled_dot_product_attention and library("int8", torch.float32, 0).has_bf16():
+        with torch.DisableTorchFunction():
+            return between_int8_layers(*args, **kwargs)
+    return None
 
 
 def _is_frozen(tensor: Tensor) -> bool:

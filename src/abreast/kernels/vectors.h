@@ -31,6 +31,9 @@ constexpr Int min(Int a, Int b) { return a < b ? a : b; }
 constexpr Int max(Int a, Int b) { return a > b ? a : b; }
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
+constexpr auto add = [](Vec a, Vec b) { return a + b; };
+constexpr auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
+
 // The first channel of a vector. The last vector overlaps the one before it, rather than being short.
 constexpr Int first_channel(Int vector, Int channels) { return min(vector * LANES, channels - LANES); }
 
@@ -69,6 +72,24 @@ INLINE void store(bfloat16* to, Vec values) {
     Bits bits = (Bits)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16, nan = Bits{} + 0x7fc0;
     HalfBits halves = __builtin_convertvector(values == values ? nearest_even : nan, HalfBits);
     __builtin_memcpy(to, &halves, sizeof halves);
+}
+#endif
+
+#ifdef __AVX512BF16__
+// The numbers of `first` in bf16, and then those of `second`. In assembly, since immintrin.h is slow to compile.
+INLINE Vec in_order(Vec first, Vec second) {
+    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+    return first;
+}
+
+// Each lane gets a word with that lane's two numbers in bf16.
+INLINE Vec interleaved(Vec first, Vec second) {
+    typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES)));
+    constexpr Halves order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                              8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    Vec words = in_order(first, second);
+    asm("vpermw %0, %1, %0" : "+v"(words) : "v"(order));
+    return words;
 }
 #endif
 

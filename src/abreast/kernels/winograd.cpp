@@ -91,12 +91,7 @@ INLINE Vec multiply_add(Vec sum, Real word, Vec words) {
     return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)_mm512_set1_ps(word), (__m512bh)words);
 }
 
-INLINE Vec pack_words(Vec first, Vec second) {
-    typedef uint16_t Halves __attribute__((vector_size(64)));
-    constexpr Halves interleave = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                                8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    return (Vec)_mm512_permutexvar_epi16((__m512i)interleave, (__m512i)_mm512_cvtne2ps_pbh(second, first));
-}
+INLINE Vec pack_words(Vec first, Vec second) { return interleaved(first, second); }
 #else
 constexpr int PER_WORD = 1;
 
